@@ -1,0 +1,42 @@
+"""Randomized SVD, Lanczos eigensolvers and PCA in JAX, with exact derivatives.
+
+>>> U, S, Vh = jd.svd(jnp.diag(jnp.array([1.0, 3.0, 2.0])), 2)
+>>> S.tolist()
+[3.0, 2.0]
+"""
+
+from jaxdecomp._eigh import eigh
+from jaxdecomp._failure import ConvergenceError, Info
+from jaxdecomp._operators.base import Operator
+from jaxdecomp._operators.function import hessian_operator, operator
+from jaxdecomp._operators.survey import Status
+from jaxdecomp._pca.fit import pca
+from jaxdecomp._pca.moments import Moments, moments
+from jaxdecomp._pca.result import PCAResult
+from jaxdecomp._pca.whitening import whiten
+from jaxdecomp._quadrature import LanczosResult, SpectralDensity, lanczos, spectral_density
+from jaxdecomp._results import EighResult, SVDResult
+from jaxdecomp._svd import randomized_svd, svd
+
+__all__ = [
+    "ConvergenceError",
+    "EighResult",
+    "Info",
+    "LanczosResult",
+    "Moments",
+    "Operator",
+    "PCAResult",
+    "SVDResult",
+    "SpectralDensity",
+    "Status",
+    "eigh",
+    "hessian_operator",
+    "lanczos",
+    "moments",
+    "operator",
+    "pca",
+    "randomized_svd",
+    "spectral_density",
+    "svd",
+    "whiten",
+]

@@ -1,0 +1,1 @@
+"""Derivative rules. They see an operator and its solved `Pairs`, and never a solver."""

@@ -1,0 +1,63 @@
+"""The derivative of a Lanczos tridiagonalisation.
+
+Differentiating the loop would store the basis once per step. The tangent of the recurrence is
+linear and needs only the finished basis, so memory stays at that of one basis.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+from jaxdecomp._derivatives.tangents import directional
+from jaxdecomp._numerics.products import column_dots, inner, matmul
+from jaxdecomp._numerics.scaling import reciprocal
+from jaxdecomp._operators.base import Operator
+
+Tridiagonal = tuple[Array, Array, Array]
+
+
+@jax.custom_jvp
+def differentiable_lanczos(operator: Operator, start: Array, found: Tridiagonal) -> Tridiagonal:
+    """`found`, which is α, β and Q, as a function of the operator and the unit start vector."""
+    return found
+
+
+@partial(differentiable_lanczos.defjvp, symbolic_zeros=True)
+def _lanczos_jvp(primals: tuple[Operator, Array, Tridiagonal], tangents: Any) -> Any:
+    """From βⱼ qⱼ₊₁ = A qⱼ − αⱼ qⱼ − βⱼ₋₁ qⱼ₋₁ and Qᴴ Q = I. A restart after breakdown is fixed."""
+    operator, start, _ = primals
+    alpha, beta, basis = differentiable_lanczos(*primals)
+    steps, dtype = len(alpha), basis.dtype
+    pushed = directional(lambda a: a.matmul(basis), operator, tangents[0])
+    d_start = jnp.zeros_like(start) if isinstance(tangents[1], SymbolicZero) else tangents[1]
+    couplings = jnp.pad(beta, 1)
+    State = tuple[Array, Array, Array]
+
+    def step(state: State, known: tuple[Array, ...]) -> tuple[State, tuple[Array, Array]]:
+        d_basis, d_previous, d_current = state
+        index, a, b_before, b, current, following, push = known
+        d_basis = lax.dynamic_update_slice_in_dim(d_basis, d_current, index, 1)
+        change = push + operator.matmul(d_current) - a.astype(dtype) * d_current
+        change -= b_before.astype(dtype) * d_previous
+        d_alpha = column_dots(current, change) + b * column_dots(d_current, following)
+        d_beta = jnp.where(b > 0, column_dots(following, change), 0)
+        d_next = (change - d_beta.astype(dtype) * following) * reciprocal(b).astype(dtype)
+        # Along the earlier columns, orthogonality fixes the tangent: Qᴴ dq = −dQᴴ q.
+        overlap = inner(basis, d_next) + inner(d_basis, following)
+        d_next -= matmul(basis, jnp.where(jnp.arange(steps)[:, None] <= index, overlap, 0))
+        return (d_basis, d_current, d_next), (d_alpha[0], d_beta[0])
+
+    # The last step has no next vector in the basis, so its residual stands in, with β = 1.
+    last = operator.matmul(basis[:, -1:])
+    residual = last - matmul(basis, inner(basis, last))
+    columns = (basis, jnp.hstack([basis[:, 1:], residual]), pushed)
+    known = (jnp.arange(steps), alpha, couplings[:-1], couplings[1:].at[-1].set(1))
+    state = (jnp.zeros_like(basis), jnp.zeros_like(start), d_start)
+    (d_basis, _, _), (d_alpha, d_beta) = lax.scan(
+        step, state, (*known, *(x.T[:, :, None] for x in columns))
+    )
+    return (alpha, beta, basis), (d_alpha, d_beta[:-1], d_basis)

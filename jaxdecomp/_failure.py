@@ -1,0 +1,151 @@
+"""The failure policy: raise on concrete values, and give NaN where nothing can raise."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxdecomp._numerics.pytree import pytree
+from jaxdecomp._operators.survey import Status
+from jaxdecomp._transforms import compiled, is_traced
+
+Tree = TypeVar("Tree")
+
+_REFUSALS = {
+    Status.NOT_FINITE: (
+        "holds NaN or Inf, or overflows its dtype; remove or fill such entries, "
+        "or in PCA give their rows zero weight"
+    ),
+    Status.NOT_HERMITIAN: (
+        "is not Hermitian (symmetric); use svd for a general matrix, "
+        "or pass (a + aᴴ) / 2 if that is what you mean"
+    ),
+    Status.NOT_LINEAR: (
+        "is not linear, or its products are mostly rounding error; for the Jacobian of a "
+        "nonlinear function, give operator its jax.jvp"
+    ),
+    Status.WRONG_ADJOINT: (
+        "has an rmatvec that is not the conjugate transpose of its matvec; "
+        "leave rmatvec out to have it derived"
+    ),
+    Status.BAD_WEIGHTS: "has negative or non-finite weights; they must be finite and at least 0",
+}
+
+
+@pytree
+class Info:
+    """How a solve went. Each field has the input's batch axes in front.
+
+    Attributes:
+        converged: whether every pair met the tolerance.
+        status: a `Status` code.
+        residuals: `(k,)`, each pair's ‖A v − λ v‖, or the larger of its two SVD residuals.
+        matvecs: products of the matrix or its adjoint with one vector. A dense decomposition
+            or a Gram matrix counts as one per column.
+
+    >>> info = jd.svd(jnp.ones((4, 3)), 2).info
+    >>> bool(info.converged), info.residuals.shape
+    (True, (2,))
+    """
+
+    converged: Array
+    status: Array
+    residuals: Array
+    matvecs: Array
+
+    def __repr__(self) -> str:
+        fields = (f"{name}={brief(value)}" for name, value in vars(self).items())
+        return f"Info({', '.join(fields)})"
+
+
+def brief(value: Any) -> str:
+    """A few numbers of a concrete vector, and only the type of anything else."""
+    if not isinstance(value, Array | np.ndarray):
+        return "pytree" if isinstance(value, dict | list | tuple) else type(value).__name__
+    if is_traced(value) or value.ndim > 1 or not getattr(value, "is_fully_addressable", True):
+        return f"{value.dtype}{list(value.shape)}"
+    formatter: Any = {"float_kind": "{:.4g}".format}
+    return np.array2string(np.asarray(value), threshold=6, separator=", ", formatter=formatter)
+
+
+class ConvergenceError(RuntimeError):
+    """A solver did not reach its tolerance. `result` holds its best effort.
+
+    >>> try:
+    ...     _ = jd.eigh(jnp.diag(jnp.arange(999.0)), 4, method="lanczos", max_iter=1)
+    ... except jd.ConvergenceError as error:
+    ...     print(error.result.info.converged)
+    False
+    """
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+def _worst(status: Array) -> tuple[Status, str]:
+    """The gravest status of a batch, and words for the member that has it."""
+    if status.ndim == 0:
+        return Status(int(status)), "the input"
+    worst = Status(int(jnp.max(status, initial=0)))
+    member = np.unravel_index(int(jnp.argmax(status)), status.shape) if worst else ()
+    return worst, f"batch member {[int(i) for i in member]}"
+
+
+@compiled
+def _with_nan(tree: Tree, status: Array, strict: Array) -> Tree:
+    failed = (status > Status.NOT_CONVERGED) | (strict & (status == Status.NOT_CONVERGED))
+
+    def spoil(leaf: Any) -> Any:
+        if isinstance(leaf, Info) or not jnp.issubdtype(leaf.dtype, jnp.inexact):
+            return leaf
+        # A factor, not a selection, so that the derivative is NaN as well.
+        factor = jnp.where(failed, jnp.nan, 1).astype(leaf.dtype)
+        return leaf * jnp.expand_dims(factor, range(failed.ndim, leaf.ndim))
+
+    return jax.tree.map(spoil, tree, is_leaf=lambda node: isinstance(node, Info))
+
+
+def refuse_bad_input(tree: Tree, status: Array, strict: bool | Array = False) -> Tree:
+    """Raise for input that was refused; if `tree` is traced, make those members NaN."""
+    if is_traced((tree, status, strict)):
+        return _with_nan(tree, status, jnp.asarray(strict, bool))
+    worst, subject = _worst(status)
+    if worst in _REFUSALS:
+        raise ValueError(f"{subject} {_REFUSALS[worst]}")
+    return tree
+
+
+def enforce(result: Any, strict: bool | Array, last_resort: Callable[[], Any] | None = None) -> Any:
+    """Apply the whole policy. `last_resort` replaces a concrete result that has not converged."""
+    result = refuse_bad_input(result, result.info.status, strict)
+    if is_traced(result):
+        return result
+    worst, subject = _worst(result.info.status)
+    if worst == Status.NOT_CONVERGED and last_resort is not None:
+        return last_resort()
+    if worst == Status.NOT_CONVERGED and strict:
+        raise ConvergenceError(
+            f"the solver did not converge on {subject}: the largest residual is "
+            f"{float(jnp.max(result.info.residuals)):.2e} after "
+            f"{int(jnp.max(result.info.matvecs))} products. Raise max_iter, loosen tol, use "
+            'method="dense" on an array, or pass strict=False to take the best effort, '
+            "which this error holds as .result",
+            result,
+        )
+    return result
+
+
+def make_info(status: Array, converged: Array, residuals: Array, matvecs: Array) -> Info:
+    """`status` is the input's. A solver's failure counts only if the input was fit."""
+    residuals = jnp.where(status == Status.CONVERGED, residuals, jnp.nan)
+    status = jnp.where((status == Status.CONVERGED) & ~converged, Status.NOT_CONVERGED, status)
+    return Info(status == Status.CONVERGED, status.astype(jnp.int32), residuals, matvecs)
+
+
+def rescaled(info: Info, factor: Array) -> Info:
+    return dataclasses.replace(info, residuals=info.residuals * factor)

@@ -1,0 +1,1 @@
+"""Small numerical building blocks. They know nothing of operators or results."""

@@ -1,0 +1,38 @@
+"""Control flow that stays cheap under `vmap`.
+
+A batched `cond` runs both branches, and a batched `while_loop` copies its whole state at every
+step. Reducing the predicate over the batch avoids both.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+Tree = TypeVar("Tree")
+
+
+@custom_vmap
+def batch_max(scalar: Array) -> Array:
+    """The largest value of `scalar` over every enclosing `vmap`; for a boolean, whether any."""
+    return scalar
+
+
+@batch_max.def_vmap
+def _reduce_batch(size: int, batched: list[bool], scalars: Array) -> tuple[Array, bool]:
+    lowest = False if scalars.dtype == bool else jnp.iinfo(scalars.dtype).min
+    return batch_max(jnp.max(scalars, initial=lowest)), False
+
+
+def select(condition: Array, if_true: Tree, if_false: Tree) -> Tree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def when(condition: Array, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
+    """`compute() if condition else otherwise`; skipped unless some batch member needs it."""
+    return lax.cond(
+        batch_max(condition), lambda: select(condition, compute(), otherwise), lambda: otherwise
+    )

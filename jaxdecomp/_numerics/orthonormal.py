@@ -1,0 +1,52 @@
+"""Orthonormalisation by repeated, shifted Cholesky QR.
+
+It needs only products and a small Cholesky factor, so it batches on every device and costs a
+sharded block one small all-reduce per product.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxdecomp._numerics.control import batch_max
+from jaxdecomp._numerics.noise import fold, noise
+from jaxdecomp._numerics.products import column_norms, inner, matmul
+from jaxdecomp._numerics.scaling import epsilon, reciprocal
+
+_MAX_PASSES = 16
+
+
+def orthonormalize(
+    block: Array, seed: Array, basis: Array | None = None, filled: ArrayLike = 0
+) -> Array:
+    """Orthonormal columns that span `block` outside the first `filled` columns of `basis`.
+
+    The result always has full rank. Each pass adds noise below the rounding error, and where the
+    block has lost rank the next passes magnify that noise into fresh random directions.
+    """
+    rows, width = block.shape
+    eps = epsilon(block.dtype)
+    identity = jnp.eye(width, dtype=block.dtype)
+
+    def one_pass(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        block, passes, _ = state
+        block = block + eps / 8 * noise(fold(seed, passes), (rows, width), block.dtype)
+        if basis is not None:
+            in_use = jnp.arange(basis.shape[1])[:, None] < filled
+            block = block - matmul(basis, jnp.where(in_use, inner(basis, block), 0))
+        gram = inner(block, block)
+        # A pass over nearly orthonormal columns leaves them orthonormal to rounding.
+        rough = jnp.sum(jnp.abs(gram - identity) ** 2) > 0.25
+        unit = reciprocal(jnp.sqrt(jnp.diagonal(gram).real)).astype(block.dtype)
+        shift = jnp.where(rough, 32 * width * eps, 0).astype(block.dtype)
+        factor = lax.linalg.cholesky(
+            gram * unit * unit[:, None] + shift * identity, symmetrize_input=False
+        )
+        inverse = lax.linalg.triangular_solve(
+            factor, identity, left_side=True, lower=True, transpose_a=True, conjugate_a=True
+        )
+        return matmul(block, unit[:, None] * inverse), passes + 1, batch_max(rough)
+
+    block = block * reciprocal(column_norms(block)).astype(block.dtype)
+    start = (block, jnp.int32(0), jnp.bool_(True))
+    return lax.while_loop(lambda state: state[2] & (state[1] < _MAX_PASSES), one_pass, start)[0]

@@ -1,0 +1,1 @@
+"""Linear operators: each is a pytree with one block product and its adjoint."""

@@ -1,0 +1,103 @@
+"""Data with its columns centred and scaled and its rows weighted, without a centred copy.
+
+Both classes stand for Z = row · (X − offset) · column, where `row` is (n, 1) and the other two
+are (1, d). Rows whose factor is zero are dropped, whatever they hold.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxdecomp._numerics.products import matmul
+from jaxdecomp._numerics.pytree import pytree
+from jaxdecomp._operators.base import Operator
+from jaxdecomp._operators.dense import Dense
+from jaxdecomp._operators.sparse import Sparse
+
+_COLUMNS_AT_ONCE = 32
+
+Elementwise = Callable[[Array], Array]
+
+
+@pytree
+class CentredDense(Dense):
+    """`origin`, a typical row, comes off first. That is exact, however large the mean."""
+
+    origin: Array
+    offset: Array
+    row: Array
+    column: Array
+
+    def _unweighted(self) -> Array:
+        return jnp.where(self.row != 0, self.matrix - self.origin - self.offset, 0) * self.column
+
+    def entries(self) -> Array:
+        return self._unweighted() * self.row
+
+    def column_sums(self, weights: Array, f: Elementwise) -> Array:
+        """Σᵢ weightᵢ f(zᵢⱼ), with the rows' own factors left out of z."""
+        terms = f(self._unweighted())
+        return jnp.sum(weights.astype(terms.dtype) * terms, axis=0, keepdims=True)
+
+
+@pytree
+class CentredImplicitly(Operator):
+    """Centring as a rank-one correction to each product, so that sparse data stays sparse."""
+
+    base: Operator
+    stored: Array | None  # for a sparse base: False for entries that repeat a position
+    offset: Array
+    row: Array
+    column: Array
+
+    noisy: ClassVar[bool] = True  # the correction cancels digits
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.base.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.base.dtype
+
+    def matmul(self, block: Array) -> Array:
+        block = self.column.T * block
+        return self.row * (self.base.matmul(block) - matmul(self.offset, block))
+
+    def rmatmul(self, block: Array) -> Array:
+        block = self.row * block
+        return self.column.T * (self.base.rmatmul(block) - self.offset.T.conj() * block.sum(axis=0))
+
+    def prepared(self) -> "CentredImplicitly":
+        return dataclasses.replace(self, base=self.base.prepared())
+
+    def column_sums(self, weights: Array, f: Elementwise) -> Array:
+        """Σᵢ weightᵢ f(zᵢⱼ), with the rows' own factors left out of z."""
+        if not isinstance(self.base, Sparse):
+            unweighted = dataclasses.replace(self, row=jnp.ones_like(self.row))
+            return by_columns(unweighted, lambda z: jnp.sum(weights * f(z), axis=0, keepdims=True))
+        sparse, offset, column = self.base, self.offset[0], self.column[0]
+        weight = jnp.where(self.stored, weights[sparse.rows, 0], 0)  # type: ignore[arg-type]
+        terms = f((sparse.data - offset[sparse.columns]) * column[sparse.columns])
+        absent = weights.sum() - sparse.sum_by_column(weight)
+        present = sparse.sum_by_column(weight.astype(terms.dtype) * terms)
+        return (present + absent.astype(terms.dtype) * f(-offset * column))[None]
+
+
+Centred = CentredDense | CentredImplicitly
+
+
+def by_columns(operator: Operator, reduce: Callable[[Array], Array]) -> Array:
+    """`reduce` of the operator's columns, a few at a time, joined along the last axis."""
+    width = operator.shape[1]
+
+    def some(first: Array) -> Array:
+        picks = jnp.arange(width)[:, None] == first + jnp.arange(_COLUMNS_AT_ONCE)
+        return reduce(operator.matmul(picks.astype(operator.dtype)))
+
+    parts = lax.map(some, jnp.arange(0, width, _COLUMNS_AT_ONCE))
+    return jnp.moveaxis(parts, 0, 1).reshape(parts.shape[1], -1)[:, :width]

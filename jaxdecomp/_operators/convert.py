@@ -1,0 +1,118 @@
+"""From whatever the user passes to an operator."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax import Array
+from jax.experimental.sparse import BCOO, BCSR
+
+from jaxdecomp._operators.base import Operator
+from jaxdecomp._operators.dense import Dense
+from jaxdecomp._operators.sparse import Sparse
+
+
+def working_dtype(dtype: np.dtype) -> np.dtype:
+    """At least float32, and as wide as the input where JAX allows it."""
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        wanted = np.complex128 if dtype.itemsize > 8 else np.complex64
+        return jax.dtypes.canonicalize_dtype(wanted)
+    return jax.dtypes.canonicalize_dtype(np.float64 if dtype.itemsize > 4 else np.float32)
+
+
+def as_numbers(x: Any) -> Array | np.ndarray:
+    """A JAX array as it is; anything else as a numeric NumPy array, at its own precision."""
+    if isinstance(x, Array):
+        return x
+    if isinstance(x, list | tuple) and any(isinstance(part, Array) for part in jax.tree.leaves(x)):
+        return jnp.asarray(x)
+    if np.ma.is_masked(x):
+        raise ValueError("the input is a masked array; fill or drop its masked entries first")
+    array = np.asarray(x)
+    if array.dtype == bool or jnp.issubdtype(array.dtype, jnp.number):
+        return array
+    if array.dtype == object and not any(isinstance(entry, str) for entry in array.flat):
+        try:
+            return array.astype(np.float64)
+        except (TypeError, ValueError):
+            pass
+    columns = getattr(getattr(x, "dtypes", None), "items", tuple)()
+    names = [name for name, dtype in columns if dtype.kind not in "biufc"]
+    culprit = f"columns {names} hold" if names else f"this {type(x).__name__} holds"
+    raise TypeError(
+        f"the input must be numbers, but {culprit} text, missing values or other objects; "
+        "drop or encode them"
+    )
+
+
+def as_array(x: Any) -> Array:
+    """`x` on the device, in its working dtype."""
+    numbers = as_numbers(x)
+    # Cast on the host: with x64 off, JAX would wrap int64 around to int32 on the way.
+    with np.errstate(over="ignore"):
+        return jnp.asarray(numbers.astype(working_dtype(numbers.dtype), copy=False))
+
+
+def as_operator(a: Any) -> Operator:
+    if isinstance(a, Operator):
+        return a
+    if isinstance(a, BCOO | BCSR):
+        return _from_jax_sparse(a)
+    if scipy.sparse.issparse(a):
+        return _from_scipy(a)
+    if callable(a):
+        raise TypeError(
+            f"got a {type(a).__name__} where a matrix should be; "
+            "wrap a linear JAX function as jaxdecomp.operator(matvec, like)"
+        )
+    matrix = as_array(a)
+    if matrix.ndim < 2:
+        raise ValueError(f"expected a matrix or a batch of them, but got shape {matrix.shape}")
+    return Dense(matrix)
+
+
+def canonical_csr(a: Any) -> Any:
+    """A SciPy matrix as CSR without duplicates. The caller's own is never changed."""
+    if a.ndim != 2:
+        raise ValueError(f"expected a matrix, but got a sparse array of shape {a.shape}")
+    if a.dtype.kind in "iu":  # narrow integers would overflow as duplicates add up
+        a = a.astype(np.float64 if a.dtype.itemsize > 4 else np.float32)
+    a = a.tocsr()
+    if not a.has_canonical_format:
+        a = a.copy()
+        a.sum_duplicates()
+    return a
+
+
+def _from_scipy(a: Any) -> Sparse:
+    entries = canonical_csr(a).tocoo(copy=False)
+    rows, columns = jnp.asarray(entries.row, jnp.int32), jnp.asarray(entries.col, jnp.int32)
+    size = int(a.shape[0]), int(a.shape[1])
+    return Sparse(*_not_empty(as_array(entries.data), rows, columns), size, True, True)
+
+
+def _from_jax_sparse(a: BCOO | BCSR) -> Sparse:
+    if a.ndim < 2:
+        raise ValueError(f"expected a matrix, but got a sparse array of shape {a.shape}")
+    entries = a.to_bcoo() if isinstance(a, BCSR) else a
+    if entries.n_sparse != 2 or entries.n_dense:
+        entries = entries.update_layout(n_batch=a.ndim - 2, n_dense=0, on_inefficient=None)
+    in_order = isinstance(a, BCSR) and not a.n_dense
+    return Sparse(*_coordinates(entries), (a.shape[-2], a.shape[-1]), sorted_by_row=in_order)
+
+
+@jax.jit
+def _coordinates(a: BCOO) -> tuple[Array, ...]:
+    bounds = jnp.array(a.shape[-2:], jnp.int32)
+    indices = jnp.broadcast_to(a.indices.astype(jnp.int32), (*a.shape[:-2], a.nse, 2))
+    indices = jnp.where(indices < 0, indices + bounds, indices)
+    # JAX marks padding with indices out of range.
+    data = jnp.where(jnp.all(indices < bounds, axis=-1), as_array(a.data), 0)
+    return _not_empty(data, *jnp.unstack(jnp.clip(indices, 0, bounds - 1), axis=-1))
+
+
+def _not_empty(*arrays: Array) -> tuple[Array, ...]:
+    """One stored zero in place of no entries, which spares every product a special case."""
+    return tuple(x if x.shape[-1] else jnp.zeros((*x.shape[:-1], 1), x.dtype) for x in arrays)

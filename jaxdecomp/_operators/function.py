@@ -1,0 +1,198 @@
+"""Operators made from JAX functions on arrays or pytrees."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxdecomp._numerics.pytree import pytree, static
+from jaxdecomp._operators.base import Operator
+from jaxdecomp._operators.program import Program, trace
+
+
+class _Space(NamedTuple):
+    """A pytree of arrays, seen as one flat vector."""
+
+    structure: Any
+    leaves: tuple[jax.ShapeDtypeStruct, ...]
+
+    @classmethod
+    def of(cls, tree: Any) -> "_Space":
+        leaves, structure = jax.tree.flatten(tree)
+        return cls(structure, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves))
+
+    @property
+    def size(self) -> int:
+        return sum(leaf.size for leaf in self.leaves)
+
+    @property
+    def example(self) -> Any:
+        return jax.tree.unflatten(self.structure, self.leaves)
+
+    def split(self, block: Array) -> list[Array]:
+        """(..., size, b) to leaves of shape (..., *leaf.shape, b)."""
+        pieces = jnp.split(block, np.cumsum([leaf.size for leaf in self.leaves])[:-1], axis=-2)
+        return [
+            piece.reshape(*block.shape[:-2], *leaf.shape, block.shape[-1])
+            for piece, leaf in zip(pieces, self.leaves, strict=True)
+        ]
+
+    def join(self, arrays: list[Array]) -> Array:
+        """Leaves of shape (*leaf.shape, b) to (size, b)."""
+        return jnp.concatenate([x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) for x in arrays])
+
+
+@pytree
+class Function(Operator):
+    """A traced function and its adjoint, with all that they close over as leaves."""
+
+    forward: Program
+    backward: Program | None
+    spaces: tuple[_Space, _Space] = static()  # the range, then the domain
+    is_hessian: bool = static(default=False)
+
+    noisy: ClassVar[bool] = True
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.spaces[0].size, self.spaces[1].size
+
+    @property
+    def dtype(self) -> np.dtype:
+        dtypes = {leaf.dtype for space in self.spaces for leaf in space.leaves}
+        return np.result_type(*(dtype if dtype.itemsize > 2 else np.float32 for dtype in dtypes))
+
+    @property
+    def self_adjoint(self) -> bool:
+        return self.is_hessian
+
+    def matmul(self, block: Array) -> Array:
+        return self._on_columns(self.forward, block, *self.spaces)
+
+    def rmatmul(self, block: Array) -> Array:
+        if self.self_adjoint:
+            return self.matmul(block)
+        return self._on_columns(self.backward or self._derived_adjoint, block, *self.spaces[::-1])
+
+    def _derived_adjoint(self, leaves: list[Array]) -> list[Array]:
+        # Unlike `linear_transpose`, `vjp` sees through a `custom_vjp`. It gives Aᵀ, not Aᴴ.
+        origin = [jnp.zeros(leaf.shape, leaf.dtype) for leaf in self.spaces[1].leaves]
+        (transposed,) = jax.vjp(self.forward, origin)[1]([leaf.conj() for leaf in leaves])
+        return [leaf.conj() for leaf in transposed]
+
+    def _on_columns(
+        self, apply: Callable[..., list[Array]], block: Array, target: _Space, source: _Space
+    ) -> Array:
+        pieces = zip(source.split(block), source.leaves, strict=True)
+        leaves = [piece.astype(leaf.dtype) for piece, leaf in pieces]
+        with jax.default_matmul_precision("highest"):
+            images = jax.vmap(apply, in_axes=-1, out_axes=-1)(leaves)
+        return target.join([image.astype(self.dtype) for image in images])
+
+    def unflatten(self, block: Array, axis: int) -> Any:
+        space = self.spaces[axis]
+        return jax.tree.unflatten(space.structure, space.split(block))
+
+    def flatten(self, vectors: Any, axis: int) -> Array:
+        return self.spaces[axis].join([jnp.asarray(x) for x in jax.tree.leaves(vectors)])
+
+
+def _describe(leaf: Any) -> jax.ShapeDtypeStruct:
+    if isinstance(leaf, numbers.Integral):
+        return jax.ShapeDtypeStruct((int(leaf),), jnp.result_type(float))
+    if not hasattr(leaf, "shape"):
+        raise TypeError(
+            "like must be a length, an array, a ShapeDtypeStruct or a pytree of them, "
+            f"but it holds a {type(leaf).__name__}"
+        )
+    inexact = jnp.issubdtype(leaf.dtype, jnp.inexact)
+    return jax.ShapeDtypeStruct(leaf.shape, jnp.result_type(leaf.dtype if inexact else float))
+
+
+def operator(
+    matvec: Callable[[Any], Any], like: Any, *, rmatvec: Callable[[Any], Any] | None = None
+) -> Operator:
+    """Turn a linear JAX function into input for `eigh`, `svd` and the rest.
+
+    Gradients reach whatever `matvec` closes over, and new values there do not compile again.
+
+    Args:
+        matvec: maps one vector, an array or a pytree, to another. It may be rectangular.
+        like: the input vector: a length, an array, a `ShapeDtypeStruct`, or a pytree of them.
+        rmatvec: the adjoint (conjugate transpose). By default it is derived from `matvec`.
+
+    Returns:
+        An `Operator` of shape `(output size, input size)`.
+
+    >>> field = jnp.arange(1.0, 201.0)
+    >>> jd.eigh(jd.operator(lambda v: field * v, 200), 2).eigenvalues.round(2).tolist()
+    [200.0, 199.0]
+    """
+    if not callable(matvec):
+        raise TypeError(f"matvec must be a function, not a {type(matvec).__name__}")
+    domain = _Space.of(jax.tree.map(_describe, like))
+    if domain.size <= 0:
+        raise ValueError("like describes an empty vector; give it at least one entry")
+    forward, output = trace(matvec, domain.example)
+    image = _Space.of(output)
+    if not all(jnp.issubdtype(leaf.dtype, jnp.inexact) for leaf in image.leaves):
+        raise TypeError("matvec must return floating-point or complex arrays")
+
+    complex_in = [jnp.issubdtype(leaf.dtype, jnp.complexfloating) for leaf in domain.leaves]
+    complex_out = [jnp.issubdtype(leaf.dtype, jnp.complexfloating) for leaf in image.leaves]
+    if any(complex_in + complex_out) and not all(complex_in):
+        # A complex matrix acts on complex vectors, whatever `like` says.
+        def widen(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            return leaf.update(dtype=jnp.promote_types(leaf.dtype, jnp.complex64))
+
+        return operator(matvec, jax.tree.map(widen, domain.example), rmatvec=rmatvec)
+
+    backward = None
+    if rmatvec is not None:
+        backward, returned = trace(rmatvec, image.example)
+        shapes = [[leaf.shape for leaf in jax.tree.leaves(x)] for x in (returned, domain.example)]
+        if shapes[0] != shapes[1]:
+            raise ValueError(f"rmatvec must return shapes {shapes[1]}, but it returns {shapes[0]}")
+    return Function(forward, backward, (image, domain))
+
+
+def hessian_operator(loss: Callable[[Any], Array], params: Any) -> Operator:
+    """The Hessian of a scalar `loss` at `params`, as an operator on pytrees like `params`.
+
+    Leaves that are not floating-point (activations, counters) are held fixed, and are `None` in
+    the eigenvectors. Gradients reach `params` and whatever `loss` closes over.
+
+    >>> def loss(p):
+    ...     return jnp.sum(p["w"] ** 4) + p["b"] ** 2
+    >>> hessian = jd.hessian_operator(loss, {"w": jnp.ones(3), "b": jnp.array(0.0)})
+    >>> top = jd.eigh(hessian, 1)
+    >>> round(float(top.eigenvalues[0]), 3), top.eigenvectors["w"].shape
+    (12.0, (3, 1))
+    """
+    leaves, structure = jax.tree.flatten(params)
+    if any(isinstance(x, complex | Array | np.ndarray) and jnp.iscomplexobj(x) for x in leaves):
+        raise TypeError("params must be real; split complex ones into real and imaginary parts")
+    free = [
+        isinstance(x, float) or (hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating))
+        for x in leaves
+    ]
+    if not any(free):
+        raise ValueError("params holds no floating-point array")
+    point = jax.tree.unflatten(
+        structure,
+        [jnp.asarray(x) if moves else None for x, moves in zip(leaves, free, strict=True)],
+    )
+
+    def loss_of_free(moved: Any) -> Array:
+        new = iter(jax.tree.leaves(moved))
+        merged = [next(new) if moves else x for x, moves in zip(leaves, free, strict=True)]
+        return loss(jax.tree.unflatten(structure, merged))
+
+    space = _Space.of(point)
+    product, _ = trace(lambda v: jax.jvp(jax.grad(loss_of_free), (point,), (v,))[1], space.example)
+    return Function(product, None, (space, space), is_hessian=True)

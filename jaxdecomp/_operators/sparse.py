@@ -1,0 +1,177 @@
+"""Sparse operators, and the row layout that makes their products fast."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxdecomp._numerics.control import batch_max
+from jaxdecomp._numerics.pytree import pytree, static
+from jaxdecomp._operators.base import Operator
+
+_MAX_WIDTH = 32
+_CHUNKS_PER_STEP = 1024
+
+
+def _take(array: Array, index: Array) -> Array:
+    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+@pytree
+class Sparse(Operator):
+    """Entries by coordinate. Duplicates add up; padding has value 0 and indices in range."""
+
+    data: Array
+    rows: Array
+    columns: Array
+    size: tuple[int, int] = static()
+    sorted_by_row: bool = static(default=False)
+    unique: bool = static(default=False)  # no position is stored twice
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.size
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.data.dtype
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self.data.shape[:-1]
+
+    def adjoint(self) -> "Sparse":
+        return Sparse(self.data.conj(), self.columns, self.rows, (self.size[1], self.size[0]))
+
+    def matmul(self, block: Array) -> Array:
+        terms = self.data[:, None] * _take(block, self.columns)
+        return jnp.zeros((self.size[0], block.shape[1]), terms.dtype).at[self.rows].add(terms)
+
+    def rmatmul(self, block: Array) -> Array:
+        return self.adjoint().matmul(block)
+
+    def entries(self) -> Array:
+        return jnp.zeros(self.size, self.dtype).at[self.rows, self.columns].add(self.data)
+
+    def prepared(self) -> Operator:
+        # XLA drops the adjoint's layout, and its sort, where nothing uses it.
+        fixed = lax.stop_gradient(self)
+        return _Packed(self, _pack(fixed), _pack(fixed.adjoint()))
+
+    def sum_by_column(self, terms: Array) -> Array:
+        """The sum in each column of `terms`, which has one number per stored entry."""
+        return jnp.zeros(self.size[1], terms.dtype).at[self.columns].add(terms)
+
+    def without_duplicates(self) -> tuple["Sparse", Array]:
+        """The same matrix with each position summed into one entry, and a mask of those."""
+        if self.unique:
+            return self, jnp.ones(len(self.data), bool)
+        rows, columns, data = lax.sort((self.rows, self.columns, self.data), num_keys=2)
+        first = (jnp.diff(rows, prepend=-1) != 0) | (jnp.diff(columns, prepend=-1) != 0)
+        owner = lax.cummax(jnp.where(first, jnp.arange(len(data)), 0))
+        data = jnp.zeros_like(data).at[owner].add(data)
+        return Sparse(data, rows, columns, self.size, sorted_by_row=True), first
+
+
+class _Layout(NamedTuple):
+    """Rows cut into chunks of one width, so that a product gathers instead of scattering.
+
+    Each row's first chunk is in `head`, in row order. Further chunks of long rows are in `tail`,
+    which has room for the worst case; a product visits only the `tail_steps` groups in use.
+    """
+
+    head: tuple[Array, Array]  # data and columns, each (rows, width)
+    tail: tuple[Array, Array]  # the same, each (groups, chunks, width)
+    tail_rows: Array
+    tail_steps: Array
+
+
+def _pack(matrix: Sparse) -> _Layout:
+    row_count, stored = matrix.size[0], len(matrix.data)
+    rows, columns, data = matrix.rows, matrix.columns, matrix.data
+    if not matrix.sorted_by_row:
+        rows, order = lax.sort_key_val(rows, jnp.arange(stored, dtype=rows.dtype), is_stable=False)
+        columns, data = _take(columns, order), _take(data, order)
+    width = min(math.ceil(1.2 * stored / row_count), _MAX_WIDTH)
+    lengths = jnp.zeros(row_count, rows.dtype).at[rows].add(1)
+    ends = jnp.cumsum(lengths, dtype=rows.dtype)
+    starts = ends - lengths
+
+    def chunks(first: Array, end: Array) -> tuple[Array, Array]:
+        position = first[..., None] + jnp.arange(width, dtype=rows.dtype)
+        clipped = jnp.minimum(position, stored - 1)
+        inside = position < end[..., None]
+        return jnp.where(inside, _take(data, clipped), 0), _take(columns, clipped)
+
+    extra = jnp.maximum(lengths - 1, 0) // width
+    extra_ends = jnp.cumsum(extra, dtype=rows.dtype)
+    per_step = min(_CHUNKS_PER_STEP, stored // width + 1)
+    slot = jnp.arange(math.ceil((stored // width + 1) / per_step) * per_step, dtype=rows.dtype)
+    slot = slot.reshape(-1, per_step)
+    # Slots past the last chunk fall to the last row, beyond its end, and so come out empty.
+    owner = jnp.minimum(jnp.searchsorted(extra_ends, slot, side="right"), row_count - 1)
+    number = slot - (extra_ends - extra)[owner] + 1
+    tail = chunks(starts[owner] + number * width, ends[owner])
+    return _Layout(chunks(starts, ends), tail, owner, -(-extra_ends[-1] // per_step))
+
+
+def _chunk_sums(data: Array, columns: Array, block: Array) -> Array:
+    # Unrolled, the gathers fuse into one loop. A sum over an axis would store them all first.
+    terms = [data[:, j, None] * _take(block, columns[:, j]) for j in range(data.shape[1])]
+    return sum(terms[1:], terms[0])
+
+
+@jax.custom_jvp
+def _packed_product(source: Sparse, layout: _Layout, block: Array) -> Array:
+    """`source.matmul(block)`. Derivatives take the plain product, which JAX can transpose."""
+
+    def add_tail(step: Array, total: Array) -> Array:
+        data, columns = layout.tail
+        return total.at[layout.tail_rows[step]].add(_chunk_sums(data[step], columns[step], block))
+
+    return lax.fori_loop(
+        0, batch_max(layout.tail_steps), add_tail, _chunk_sums(*layout.head, block)
+    )
+
+
+@_packed_product.defjvp
+def _packed_product_jvp(primals: tuple[Sparse, _Layout, Array], tangents: Any) -> Any:
+    source, _, block = primals
+    moved = dataclasses.replace(source, data=tangents[0].data)
+    return _packed_product(*primals), moved.matmul(block) + source.matmul(tangents[2])
+
+
+@pytree
+class _Packed(Operator):
+    source: Sparse
+    forward: _Layout
+    backward: _Layout | None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.source.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.source.dtype
+
+    def matmul(self, block: Array) -> Array:
+        return _packed_product(self.source, self.forward, block)
+
+    def rmatmul(self, block: Array) -> Array:
+        if self.backward is None:
+            return self.source.rmatmul(block)
+        return _packed_product(self.source.adjoint(), self.backward, block)
+
+    def entries(self) -> Array:
+        return self.source.entries()
+
+
+def prepared_forward(operator: Operator) -> Operator:
+    """`operator.prepared()` for a caller that will seldom need the adjoint."""
+    ready = operator.prepared()
+    return dataclasses.replace(ready, backward=None) if isinstance(ready, _Packed) else ready

@@ -1,0 +1,1 @@
+"""Principal component analysis, streaming moments and whitening."""

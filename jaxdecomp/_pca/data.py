@@ -1,0 +1,184 @@
+"""Samples and weights from the user, and their centring."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax import Array, lax
+from jax.experimental.sparse import JAXSparse
+
+from jaxdecomp._numerics.scaling import epsilon, power_of_two, reciprocal, root
+from jaxdecomp._operators.base import Operator
+from jaxdecomp._operators.centred import Centred, CentredDense, CentredImplicitly
+from jaxdecomp._operators.convert import (
+    as_array,
+    as_numbers,
+    as_operator,
+    canonical_csr,
+    working_dtype,
+)
+from jaxdecomp._operators.dense import Dense
+from jaxdecomp._operators.sparse import Sparse
+from jaxdecomp._operators.survey import Status, first_fault
+
+
+class Data(NamedTuple):
+    """Samples in rows. `low` is what narrowing to the working dtype took from each entry."""
+
+    operator: Operator
+    low: Array | None
+
+
+def is_array_like(x: Any) -> bool:
+    return not (isinstance(x, Operator | JAXSparse) or scipy.sparse.issparse(x) or callable(x))
+
+
+def as_data(x: Any) -> Data:
+    if scipy.sparse.issparse(x):
+        exact = canonical_csr(x.astype(np.float64) if x.dtype.kind in "iu" else x)
+        operator = as_operator(exact.astype(working_dtype(x.dtype), copy=False))
+        return Data(operator, _narrowed_away(exact.data, operator.dtype))
+    if not is_array_like(x):
+        return Data(as_operator(x), None)
+    numbers = as_numbers(x)
+    operator = as_operator(numbers)
+    return Data(operator, _narrowed_away(numbers, operator.dtype))
+
+
+def _narrowed_away(numbers: Array | np.ndarray, dtype: np.dtype) -> Array | None:
+    """Timestamps near 1e9 lose their last digits in float32, and those hold the variance."""
+    if numbers.size == 0 or np.can_cast(numbers.dtype, dtype) or numbers.dtype.itemsize < 4:
+        return None
+    if isinstance(numbers, Array):  # int32 or int64: split so that each part converts exactly
+        coarse = numbers & ~jnp.array(0xFFF, numbers.dtype)
+        return coarse.astype(dtype) - numbers.astype(dtype) + (numbers - coarse).astype(dtype)
+    with np.errstate(over="ignore", invalid="ignore"):
+        return jnp.asarray((numbers - numbers.astype(dtype)).astype(dtype))
+
+
+def as_weights(weights: Any, operator: Operator) -> Array | None:
+    if weights is None:
+        return None
+    weights, shape = as_array(weights), (*operator.batch_shape, operator.shape[0])
+    if jnp.iscomplexobj(weights) or weights.shape not in (shape, shape[-1:]):
+        raise ValueError(
+            f"weights must be real, one per row, of shape {shape}; "
+            f"got {weights.dtype}{list(weights.shape)}"
+        )
+    return jnp.broadcast_to(weights.astype(jnp.finfo(operator.dtype).dtype), shape)
+
+
+def split_sum(large: Array, small: Array) -> tuple[Array, Array]:
+    """large + small, and the rounding error of that sum (Knuth's two-sum)."""
+    total = large + small
+    fixed, large, small = lax.optimization_barrier(lax.stop_gradient((total, large, small)))
+    taken = fixed - large
+    return total, (large - (fixed - taken)) + (small - taken)
+
+
+def shifted(data: Data, origin: Array, origin_low: Array, live: Array) -> Centred:
+    """The `live` rows less a (1, d) origin, with no digits lost to the origin's size."""
+    operator, low = data
+    row, one = live.astype(operator.dtype), jnp.ones_like(origin)
+    if isinstance(operator, Dense):
+        if low is None:
+            return CentredDense(operator.matrix, origin, origin_low, row, one)
+        difference = (operator.matrix - origin) + (low - origin_low)
+        return CentredDense(difference, jnp.zeros_like(origin), jnp.zeros_like(origin), row, one)
+    if not isinstance(operator, Sparse):
+        return CentredImplicitly(operator, None, origin + origin_low, row, one)
+
+    # A column that has a large mean and a small variance is stored in full, so there the origin
+    # can come off the entries themselves.
+    sparse, stored = operator.without_duplicates()
+    counted = stored & live[sparse.rows, 0]
+    full = sparse.sum_by_column(counted.astype(jnp.int32)) == jnp.sum(live, dtype=jnp.int32)
+    high, fine = (jnp.where(full, part[0], 0)[sparse.columns] for part in (origin, origin_low))
+    entries = (sparse.data - high) + (-fine if low is None else low - fine)
+    sparse = dataclasses.replace(sparse, data=jnp.where(counted, entries, 0))
+    return CentredImplicitly(sparse, stored, jnp.where(full, 0, origin + origin_low), row, one)
+
+
+class Summary(NamedTuple):
+    """Weighted statistics of each column; the arrays among them are (1, d)."""
+
+    deviations: Centred  # rows times √(weight / total), columns over `unit`
+    mean: Array
+    mean_low: Array  # the rounding error of `mean`
+    unit: Array  # a power of two near each column's spread (or 0), to keep squares in range
+    variance: Array  # divided by n, in units of `unit`²
+    resolution: Array  # the rounding error of one entry
+    weight: Array  # Σ w
+    concentration: Array  # Σ w² / (Σ w)², which is 1 / n for equal weights
+    status: Array
+
+
+def bessel(concentration: Array) -> Array:
+    """n / (n − 1) for weighted rows; 0 where at most one row has weight."""
+    spare = 1 - concentration
+    return reciprocal(spare, spare > 4 * epsilon(spare.dtype))
+
+
+def summarize(data: Data, weights: Array | None, center: bool) -> Summary:
+    """Statistics of one batch member. Rows of zero weight may hold anything."""
+    (count, width), dtype = data.operator.shape, data.operator.dtype
+    given = jnp.ones(count, jnp.finfo(dtype).dtype) if weights is None else weights
+    weight_unit = power_of_two(jnp.max(given))
+    w = given[:, None] / weight_unit
+    per_weight = reciprocal(jnp.sum(w))
+
+    def average(centred: Centred, f: Any) -> Array:
+        sums = centred.column_sums(w, f)
+        return sums * per_weight.astype(sums.dtype)
+
+    # Deviations from one of the rows are exact, and exactly zero in a constant column.
+    zero = jnp.zeros((1, width), dtype)
+    origin, origin_low = _typical_row(data, weights) if center else (zero, zero)
+    centred = shifted(data, origin, origin_low, w > 0)
+    offset = average(centred, lambda z: z) if center else zero
+    spread = lax.stop_gradient(average(centred, jnp.abs))
+    unit = power_of_two(spread)
+    centred = dataclasses.replace(
+        centred, offset=centred.offset + offset, column=(1 / unit).astype(dtype)
+    )
+    variance = average(centred, lambda z: (z.conj() * z).real)
+    mean, mean_low = split_sum(origin, origin_low + offset)
+    return Summary(
+        deviations=dataclasses.replace(centred, row=root(w * per_weight).astype(dtype)),
+        mean=mean,
+        mean_low=mean_low,
+        unit=jnp.where(spread > 0, unit, 0),
+        variance=jnp.maximum(variance, 0),
+        resolution=jnp.abs(lax.stop_gradient(mean))
+        * epsilon(dtype) ** (1 + (data.low is not None)),
+        weight=jnp.sum(given),
+        concentration=jnp.sum((w * per_weight) ** 2),
+        status=first_fault(
+            (~jnp.all((given >= 0) & jnp.isfinite(given)), Status.BAD_WEIGHTS),
+            (~jnp.all(jnp.isfinite(spread) & jnp.isfinite(variance)), Status.NOT_FINITE),
+        ),
+    )
+
+
+def _typical_row(data: Data, weights: Array | None) -> tuple[Array, Array]:
+    """The row of most weight, and its low part; zeros if no row has weight."""
+    operator, low = lax.stop_gradient(data)
+    count, width = operator.shape
+    zero = jnp.zeros((1, width), operator.dtype)
+    index = 0 if weights is None else jnp.argmax(weights)
+    any_live = True if weights is None else jnp.any(weights > 0)
+
+    def pick(entries: Array) -> Array:
+        if isinstance(operator, Sparse):
+            return operator.sum_by_column(jnp.where(operator.rows == index, entries, 0))[None]
+        if weights is None:
+            return entries[:1]
+        # A masked sum, since an index would gather a sharded matrix.
+        return jnp.where(jnp.arange(count)[:, None] == index, entries, 0).sum(0, keepdims=True)
+
+    if not isinstance(operator, Dense | Sparse):
+        return zero, zero
+    high = pick(operator.matrix if isinstance(operator, Dense) else operator.data)
+    return jnp.where(any_live, high, 0), jnp.where(any_live, zero if low is None else pick(low), 0)

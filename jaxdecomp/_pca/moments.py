@@ -1,0 +1,150 @@
+"""Mergeable means and covariances, for PCA of data that does not fit in memory."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdecomp._failure import brief, refuse_bad_input
+from jaxdecomp._numerics.pytree import pytree
+from jaxdecomp._numerics.scaling import power_of_two, reciprocal
+from jaxdecomp._operators.base import Scaled
+from jaxdecomp._operators.centred import by_columns
+from jaxdecomp._operators.dense import Dense, gram_matrix
+from jaxdecomp._pca.data import Data, as_data, as_weights, bessel, split_sum, summarize
+from jaxdecomp._solve import describe
+from jaxdecomp._solvers.routes import uses_slabs
+from jaxdecomp._transforms import compiled, over_batch
+
+
+@pytree
+class Moments:
+    """The mean and covariance of rows seen so far, in O(d²) memory. `pca` takes it as data.
+
+    Attributes:
+        weight: the total weight, which without `weights` is the number of rows.
+        mean: `(..., d)`.
+        covariance: `(..., d, d)`, divided by n − 1.
+
+    >>> m = jd.moments(jnp.array([[1.0], [2.0]])).merge(jd.moments(jnp.array([[6.0]])))
+    >>> float(m.weight), m.mean.round(3).tolist(), m.covariance.round(3).tolist()
+    (3.0, [3.0], [[7.0]])
+    """
+
+    weight: Array
+    mean: Array
+    _mean_low: Array  # the rounding error of `mean`, which keeps a merge exact at any offset
+    _concentration: Array  # Σ w² / (Σ w)²
+    _unit: Array  # each column's length scale: a power of two, or 0 for a constant column
+    _spread: Array  # the covariance divided by n, in those units
+    _resolution: Array  # the rounding error of one entry in each column
+
+    @property
+    def covariance(self) -> Array:
+        unit = self._unit.astype(self._spread.dtype)
+        correction = bessel(self._concentration).astype(unit.dtype)[..., None, None]
+        return self._spread * correction * unit[..., None, :] * unit[..., None]
+
+    def merge(self, other: "Moments") -> "Moments":
+        """The moments of both sets of rows together, exact in any order.
+
+        >>> x = jnp.arange(12.0).reshape(6, 2)
+        >>> jd.moments(x[4:]).merge(jd.moments(x[:4])).mean.round(3).tolist()
+        [5.0, 6.0]
+        """
+        if not isinstance(other, Moments):
+            raise TypeError("merge takes another Moments; pass data through moments(x) first")
+        if other.mean.shape != self.mean.shape:
+            raise ValueError(
+                f"cannot merge moments with means of shape {self.mean.shape} and {other.mean.shape}"
+            )
+        return _merge(self, other)
+
+    def __repr__(self) -> str:
+        return f"Moments(weight={brief(self.weight)}, mean={brief(self.mean)})"
+
+
+def moments(x: Any, *, weights: Any = None) -> Moments:
+    """The `Moments` of one batch of rows, to `merge` with others and give to `pca`.
+
+    Args:
+        x: `(..., n, d)`, dense or sparse. With n = 0 the result is neutral, to start a `scan`.
+        weights: `(..., n)`, on one scale across all batches. A row of weight 0 may hold anything.
+
+    >>> x = jax.random.normal(jax.random.key(0), (300, 5))
+    >>> streamed = jd.pca(jd.moments(x[:100]).merge(jd.moments(x[100:])), 2)
+    >>> bool(jnp.allclose(streamed.components, jd.pca(x, 2).components, atol=1e-4))
+    True
+    """
+    data = as_data(x)
+    operator = data.operator
+    weights = as_weights(weights, operator)
+    if operator.shape[0] == 0:
+        padding = jnp.zeros((*operator.batch_shape, 1, operator.shape[1]), operator.dtype)
+        return moments(padding, weights=jnp.zeros(1))
+    in_slabs = uses_slabs(describe(operator, 1, False))
+    return refuse_bad_input(*_moments(data, weights, in_slabs=in_slabs))
+
+
+@compiled
+def _moments(data: Data, weights: Array | None, *, in_slabs: bool) -> tuple[Moments, Array]:
+    def member(data: Data, weights: Array | None) -> tuple[Moments, Array]:
+        summary = summarize(data, weights, center=True)
+        deviations = summary.deviations
+        if isinstance(deviations, Dense):
+            spread = gram_matrix(Scaled(deviations, jnp.ones_like(summary.weight)), in_slabs)
+        else:
+            ready = deviations.prepared()
+            spread = by_columns(ready, ready.rmatmul)
+        result = Moments(
+            summary.weight,
+            summary.mean[0],
+            summary.mean_low[0],
+            summary.concentration,
+            summary.unit[0],
+            spread,
+            summary.resolution[0],
+        )
+        return result, summary.status
+
+    return over_batch(member, data.operator.batch_shape)(data, weights)
+
+
+@compiled
+def _merge(first: Moments, second: Moments) -> Moments:
+    return over_batch(_merge_member, first.weight.shape)(first, second)
+
+
+def _merge_member(first: Moments, second: Moments) -> Moments:
+    """With shares p and q, and δ between the means: C = p C₁ + q C₂ + p q δᴴ δ."""
+    # The lighter side corrects the heavier, so that an empty side changes nothing.
+    swap = second.weight > first.weight
+    first, second = (
+        jax.tree.map(lambda a, b: jnp.where(swap, b, a), *pair)
+        for pair in ((first, second), (second, first))
+    )
+    dtype = first.mean.dtype
+    weight = first.weight + second.weight
+    q = second.weight * reciprocal(weight)
+    p = 1 - q
+    delta = (second.mean - first.mean) + (second._mean_low - first._mean_low)
+    delta = jnp.where(second.weight == 0, 0, delta)
+    size = jnp.maximum(jnp.maximum(first._unit, second._unit), jnp.abs(lax.stop_gradient(delta)))
+    unit = power_of_two(size)
+
+    def outer(vector: Array) -> Array:
+        vector = vector.astype(dtype) / unit.astype(dtype)
+        return vector.conj()[:, None] * vector
+
+    spread = first._spread * outer(first._unit)
+    # As a small correction to C₁, so that the rounding of p does not build up over a stream.
+    change = second._spread * outer(second._unit) - spread + p.astype(dtype) * outer(delta)
+    return Moments(
+        weight,
+        *split_sum(first.mean, first._mean_low + q.astype(dtype) * delta),
+        p**2 * first._concentration + q**2 * second._concentration,
+        jnp.where(size == 0, 0, unit),
+        spread + q.astype(dtype) * change,
+        jnp.maximum(first._resolution, second._resolution),
+    )

@@ -1,0 +1,199 @@
+"""The thick-restart loop that every iterative method shares.
+
+A cycle grows the basis, takes its Ritz pairs, and keeps the best of them for the next cycle.
+Counters that steer the loops are common to a `vmap` batch, which keeps them cheap; each member's
+answer is frozen as soon as it has converged.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdecomp._numerics.control import batch_max, select
+from jaxdecomp._numerics.noise import fill_block, fold, noise
+from jaxdecomp._numerics.pairs import Pairs, side
+from jaxdecomp._numerics.scaling import reciprocal, rounding_floor
+from jaxdecomp._solvers.audit import audit, may_hide_copies
+from jaxdecomp._solvers.basis import (
+    Basis,
+    empty_basis,
+    next_columns,
+    residual_norms,
+    ritz_pairs,
+    store,
+)
+from jaxdecomp._solvers.chebyshev import Filter, apply_filter, design_filter
+from jaxdecomp._solvers.problem import FLOOR, Problem
+
+# Where rounding stalls a residual above `FLOOR`, the floor rises toward this many eps·‖A‖.
+_MAX_FLOOR = 64.0
+# Each restart rounds the kept columns again, so they are rebuilt this often.
+_REBUILD_EVERY = 8
+
+
+class Plan(NamedTuple):
+    """The shape of a Krylov run. `keep` and `size` are multiples of `block`."""
+
+    block: int
+    keep: int  # columns that survive a restart
+    size: int  # columns of the basis
+    filtered: bool = False
+
+
+class _State(NamedTuple):
+    basis: Basis
+    source: tuple[Array, Array]  # a block and its product, from which the next block comes
+    polynomial: Filter
+    best: Pairs
+    far: Array  # the least `side * value` that the spectrum is thought to reach
+    floor: Array
+    excess: Array  # the worst ratio of residual to allowance at the last restart
+    active: Array
+    # Common to the batch:
+    cycle: Array
+    steps: Array  # blocks to add in the next cycle
+    rebuild: Array
+
+
+def solve_krylov(problem: Problem, plan: Plan) -> Pairs:
+    problem = dataclasses.replace(problem, operator=problem.operator.prepared())
+
+    def any_active(state: _State) -> Array:
+        return batch_max(state.active)
+
+    def converge(state: _State) -> _State:
+        return lax.while_loop(any_active, lambda state: _cycle(problem, plan, state), state)
+
+    state = _first_state(problem, plan)
+    if problem.start is None and plan.block >= problem.k:  # such a block misses no copy
+        return converge(state).best
+    return lax.while_loop(any_active, lambda s: _audited(problem, plan, s, converge(s)), state).best
+
+
+def _first_state(problem: Problem, plan: Plan) -> _State:
+    basis, k = empty_basis(problem, plan.size), problem.k
+    seed, zero = fold(problem.seed, 0), jnp.zeros_like(problem.tol)
+    if problem.start is None:
+        block = noise(seed, (len(basis.right), plan.block), basis.right.dtype)
+        steps = plan.size // plan.block
+    else:
+        block, steps = fill_block(problem.start, plan.block, seed), plan.keep // plan.block
+    left = None if basis.left is None else basis.left[:, :k]
+    zeros = jnp.zeros(k, zero.dtype)
+    best = Pairs(zeros, basis.right[:, :k], left, zeros, jnp.bool_(False), zero, jnp.int32(0))
+    return _State(
+        basis=basis,
+        source=(block, block),
+        polynomial=Filter.identity(zero),
+        best=best,
+        far=zero + jnp.inf,
+        floor=zero + FLOOR,
+        excess=reciprocal(problem.allowance(zero + 1, zero + 1)),
+        active=problem.usable,
+        cycle=jnp.int32(0),
+        steps=jnp.int32(steps),
+        rebuild=jnp.bool_(False),
+    )
+
+
+def _grow(problem: Problem, plan: Plan, state: _State) -> tuple[Basis, Array, Array]:
+    """The basis after this cycle's steps, its filled columns, and the products spent."""
+    kept = jnp.where(state.cycle == 0, 0, plan.keep // plan.block).astype(jnp.int32)
+    first = jnp.where(state.rebuild, 0, kept)
+    Carry = tuple[Basis, tuple[Array, Array]]
+
+    def step(index: Array, carry: Carry) -> Carry:
+        basis, source = carry
+        position, rebuilding = index * plan.block, index < kept
+        block = source[1]
+        if plan.filtered:
+            degree = jnp.where(rebuilding, 1, state.polynomial.degree)
+            block = apply_filter(
+                problem.operator, state.polynomial._replace(degree=degree), *source
+            )
+        old = lax.dynamic_slice_in_dim(basis.right, position, plan.block, 1)
+        seed = fold(fold(problem.seed, state.cycle + 1), index)
+        new = next_columns(problem, basis, position, jnp.where(rebuilding, old, block), seed)
+        return store(basis, new, position), select(rebuilding, source, (new.right, new.returned))
+
+    end = kept + state.steps
+    basis, _ = lax.fori_loop(first, end, step, (state.basis, state.source))
+    products = (end - first) * (1 if problem.hermitian else 2)
+    products += state.steps * (state.polynomial.degree - 1)
+    return basis, end * plan.block, products * plan.block
+
+
+def _cycle(problem: Problem, plan: Plan, state: _State) -> _State:
+    k = problem.k
+    basis, filled, matvecs = _grow(problem, plan, state)
+    values, vectors = ritz_pairs(problem, basis, filled, plan.keep)
+    residuals = residual_norms(values, vectors)
+    norm = jnp.maximum(state.best.norm, jnp.max(jnp.abs(values)))
+    direction = side(values[-1], problem.which)
+    far = jnp.minimum(state.far, direction * values[-1] - residuals[-1])
+    values, residuals = values[:-1], residuals[:-1]
+    vectors = jax.tree.map(lambda columns: columns[:, :-1], vectors)
+
+    ratios = residuals / jnp.maximum(
+        problem.allowance(values, norm, state.floor), jnp.finfo(norm.dtype).tiny
+    )
+    excess = jnp.max(ratios[:k])
+    converged = excess <= 1
+    left = None if vectors.left is None else vectors.left[:, :k]
+    matvecs += state.best.matvecs
+    found = Pairs(values[:k], vectors.right[:, :k], left, residuals[:k], converged, norm, matvecs)
+    cycle = state.cycle + 1
+    active = state.active & ~converged & ~jnp.isnan(excess) & (cycle < problem.max_iter)
+
+    near_floor = jnp.all(residuals[:k] <= problem.allowance(values[:k], norm, _MAX_FLOOR))
+    stalled = active & near_floor & (excess > 0.9 * state.excess)
+
+    # Go on from the wanted pairs with the largest residuals, in which rounding matters least,
+    # and then from the first other pairs that have not converged.
+    rank = jnp.arange(plan.keep, dtype=norm.dtype)
+    urgency = jnp.where(ratios > 1, jnp.where(rank < k, residuals, -rank), -plan.keep - rank)
+    chosen = lax.top_k(urgency, plan.block)[1]
+
+    polynomial = state.polynomial
+    if plan.filtered:
+        polynomial = design_filter(values, k, direction * far, state.cycle, active)
+
+    # Add only as many blocks as the last cycle's rate of convergence calls for.
+    room = (plan.size - plan.keep) // plan.block
+    rate = jnp.log(state.excess / excess) / state.steps.astype(norm.dtype)
+    needed = jnp.where(rate > 0, jnp.clip(jnp.ceil(jnp.log(excess) / rate), 1, room), room)
+    return _State(
+        basis=store(basis, vectors, 0),
+        source=(vectors.right[:, chosen], vectors.returned[:, chosen]),
+        polynomial=polynomial,
+        best=select(state.active, found, state.best),
+        far=far,
+        floor=jnp.where(stalled, jnp.minimum(1.5 * state.floor, _MAX_FLOOR), state.floor),
+        excess=excess,
+        active=active,
+        cycle=cycle,
+        steps=batch_max(jnp.where(active, needed, 1).astype(jnp.int32)),
+        rebuild=batch_max(stalled) | (cycle % _REBUILD_EVERY == 0),
+    )
+
+
+def _audited(problem: Problem, plan: Plan, before: _State, state: _State) -> _State:
+    """`state`, set to go on from any vectors that its converged pairs turn out to lack."""
+    best = state.best
+    allowance = problem.allowance(best.values, best.norm, state.floor)
+    needed = before.active & best.converged
+    if problem.start is None:
+        needed &= may_hide_copies(best.values, allowance, plan.block, problem)
+    seed, margin = fold(~problem.seed, state.cycle), allowance[-1] + rounding_floor(best.norm)
+    complete, lacking, matvecs = audit(problem, best, margin, needed, fold(seed, 0))
+    block = fill_block(lacking, plan.block, fold(seed, 1))
+    return state._replace(
+        source=(block, block),
+        polynomial=Filter.identity(state.far),
+        best=best._replace(converged=best.converged & complete, matvecs=best.matvecs + matvecs),
+        active=jnp.any(lacking != 0) & (state.cycle < problem.max_iter),
+        steps=jnp.int32((plan.size - plan.keep) // plan.block),
+    )
