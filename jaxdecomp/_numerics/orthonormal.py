@@ -39,14 +39,20 @@ def orthonormalize(
         rough = jnp.sum(jnp.abs(gram - identity) ** 2) > 0.25
         unit = reciprocal(jnp.sqrt(jnp.diagonal(gram).real)).astype(block.dtype)
         shift = jnp.where(rough, 32 * width * eps, 0).astype(block.dtype)
-        factor = lax.linalg.cholesky(
-            gram * unit * unit[:, None] + shift * identity, symmetrize_input=False
-        )
-        inverse = lax.linalg.triangular_solve(
-            factor, identity, left_side=True, lower=True, transpose_a=True, conjugate_a=True
-        )
+        inverse = _inverse_factor(gram * unit * unit[:, None] + shift * identity)
         return matmul(block, unit[:, None] * inverse), passes + 1, batch_max(rough)
 
     block = block * reciprocal(column_norms(block)).astype(block.dtype)
     start = (block, jnp.int32(0), jnp.bool_(True))
     return lax.while_loop(lambda state: state[2] & (state[1] < _MAX_PASSES), one_pass, start)[0]
+
+
+def _inverse_factor(gram: Array) -> Array:
+    """L⁻ᴴ for `gram` = L Lᴴ. It is the lower left block of the factor of [[gram, I], [I, ∞]].
+
+    That spares a triangular solve, a second library call that wakes BLAS threads on a CPU.
+    """
+    width = len(gram)
+    identity = jnp.eye(width, dtype=gram.dtype)
+    bordered = jnp.block([[gram, identity], [identity, identity / epsilon(gram.dtype) ** 2]])
+    return lax.linalg.cholesky(bordered, symmetrize_input=False)[width:, :width]

@@ -140,6 +140,26 @@ class HermitianPart(Operator):
         return hermitian_part(self.base.entries())
 
 
+@pytree
+class Normal(Operator):
+    """Aᴴ A."""
+
+    base: Operator
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.base.shape[1], self.base.shape[1]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.base.dtype
+
+    def matmul(self, block: Array) -> Array:
+        return self.base.rmatmul(self.base.matmul(block))
+
+    rmatmul = matmul
+
+
 def deflated_normal(operator: Operator, left: Array, right: Array, block: Array) -> Array:
     """Aᴴ A block, with known singular vectors taken out on both sides of both products."""
     image = project_out(left, operator.matmul(project_out(right, block)))

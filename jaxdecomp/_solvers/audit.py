@@ -29,8 +29,10 @@ _PROBES = 2
 def may_hide_copies(values: Array, allowance: Array, block: int, problem: Problem) -> Array:
     """Whether a cluster fills the block, and more copies would displace the last value."""
     merit = side(values, problem.which) * values
+    # The chance that a block overlooks one of a cluster w allowances wide falls as w^-block.
+    width = max(1e6 ** (1 / block), 2.0)
     first, last = slice(None, 1 - block), slice(block - 1, None)
-    clustered = merit[first] - merit[last] <= 30 * allowance[first]
+    clustered = merit[first] - merit[last] <= width * allowance[first]
     return jnp.any(clustered & (merit[first] - merit[-1] > allowance[first]))
 
 

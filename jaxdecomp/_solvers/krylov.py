@@ -26,9 +26,9 @@ from jaxdecomp._solvers.basis import (
     store,
 )
 from jaxdecomp._solvers.chebyshev import Filter, apply_filter, design_filter
-from jaxdecomp._solvers.problem import FLOOR, Problem
+from jaxdecomp._solvers.problem import Problem
 
-# Where rounding stalls a residual above `FLOOR`, the floor rises toward this many eps·‖A‖.
+# Where rounding stalls a residual above the floor, the floor rises toward this many eps·‖A‖.
 _MAX_FLOOR = 64.0
 # Each restart rounds the kept columns again, so they are rebuilt this often.
 _REBUILD_EVERY = 8
@@ -41,6 +41,7 @@ class Plan(NamedTuple):
     keep: int  # columns that survive a restart
     size: int  # columns of the basis
     filtered: bool = False
+    audited: bool = True  # not needed by a random block of k or more, which misses no copy
 
 
 class _State(NamedTuple):
@@ -68,7 +69,7 @@ def solve_krylov(problem: Problem, plan: Plan) -> Pairs:
         return lax.while_loop(any_active, lambda state: _cycle(problem, plan, state), state)
 
     state = _first_state(problem, plan)
-    if problem.start is None and plan.block >= problem.k:  # such a block misses no copy
+    if not plan.audited:
         return converge(state).best
     return lax.while_loop(any_active, lambda s: _audited(problem, plan, s, converge(s)), state).best
 
@@ -90,7 +91,7 @@ def _first_state(problem: Problem, plan: Plan) -> _State:
         polynomial=Filter.identity(zero),
         best=best,
         far=zero + jnp.inf,
-        floor=zero + FLOOR,
+        floor=zero + problem.first_floor,
         excess=reciprocal(problem.allowance(zero + 1, zero + 1)),
         active=problem.usable,
         cycle=jnp.int32(0),
@@ -161,9 +162,11 @@ def _cycle(problem: Problem, plan: Plan, state: _State) -> _State:
     if plan.filtered:
         polynomial = design_filter(values, k, direction * far, state.cycle, active)
 
-    # Add only as many blocks as the last cycle's rate of convergence calls for.
+    # Add only as many blocks as are needed if convergence speeds up to twice its last rate. The
+    # first cycles are slow while pairs are still being found, so they say little about it.
     room = (plan.size - plan.keep) // plan.block
-    rate = jnp.log(state.excess / excess) / state.steps.astype(norm.dtype)
+    rate = 2 * jnp.log(state.excess / excess) / state.steps.astype(norm.dtype)
+    rate = jnp.where(cycle <= 3, jnp.maximum(rate, 1.5), rate)
     needed = jnp.where(rate > 0, jnp.clip(jnp.ceil(jnp.log(excess) / rate), 1, room), room)
     return _State(
         basis=store(basis, vectors, 0),
@@ -171,7 +174,7 @@ def _cycle(problem: Problem, plan: Plan, state: _State) -> _State:
         polynomial=polynomial,
         best=select(state.active, found, state.best),
         far=far,
-        floor=jnp.where(stalled, jnp.minimum(1.5 * state.floor, _MAX_FLOOR), state.floor),
+        floor=jnp.where(stalled, jnp.minimum(2 * state.floor, _MAX_FLOOR), state.floor),
         excess=excess,
         active=active,
         cycle=cycle,

@@ -24,6 +24,7 @@ class Problem:
     k: int = static()
     which: Which = static()
     hermitian: bool = static()  # eigenpairs if true, singular triplets if not
+    first_floor: float = static(default=FLOOR)
 
     def allowance(self, values: Array, norm: Array, floor: Array | float = FLOOR) -> Array:
         """The largest residual at which each pair counts as converged."""

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxdecomp._numerics.control import when
+from jaxdecomp._numerics.full import QUIET_EIGH, QUIET_SVD
 from jaxdecomp._numerics.pairs import Pairs, Which
 from jaxdecomp._solvers.dense import solve_dense
-from jaxdecomp._solvers.gram import solve_gram
+from jaxdecomp._solvers.gram import GramPlan, solve_gram
 from jaxdecomp._solvers.krylov import Plan, solve_krylov
 from jaxdecomp._solvers.problem import Problem
 
@@ -36,13 +37,11 @@ class Task(NamedTuple):
 
 
 class Route(NamedTuple):
-    """Krylov if there is a `plan`, else dense; with `gram`, that solves Aᴴ A first."""
+    """Krylov if there is a `plan`, else dense. With `gram`, that is how Aᴴ A is solved first."""
 
     plan: Plan | None = None
     rescue: bool = False  # decompose densely if the Krylov run does not converge
-    gram: "Route | None" = None
-    in_slabs: bool = False
-    left_wanted: bool = True
+    gram: GramPlan | None = None
 
     @property
     def dense(self) -> bool:
@@ -52,8 +51,10 @@ class Route(NamedTuple):
 def choose_route(task: Task, method: str) -> Route:
     if method == "auto":
         route = _fastest(task)
+    elif method == "randomized":
+        route = _through_gram(task, formed=False, rescue=False)
     else:
-        route = Route(None if method == "dense" else _plan(task, method))
+        route = Route(_plan(task) if method == "lanczos" else None)
     if route.dense and task.storage != "array" and math.prod(task.shape) > MAX_DENSIFIED:
         cause = 'method="dense"' if method == "dense" else f"k={task.k}"
         raise ValueError(
@@ -64,87 +65,105 @@ def choose_route(task: Task, method: str) -> Route:
     return route
 
 
-def _fastest(task: Task) -> Route:
-    short, long = sorted(task.shape)
-    plan, is_array = _plan(task, "lanczos"), task.storage == "array"
-    if is_array and not task.hermitian and _gram_pays(task):
-        square = task._replace(shape=(short, short), hermitian=True, sharded=False)
-        refinement = _plan(task._replace(warm=True), "lanczos") if short > 128 else None
-        return Route(refinement, False, _fastest(square), uses_slabs(task), task.left_wanted)
-    may_densify = not task.sharded and (is_array or short * long <= _MAX_RESCUED)
-    if plan is None or (may_densify and _dense_pays(task)):
-        return Route()
-    rescue = may_densify and (short * long <= _MAX_RESCUED or task.which == "smallest")
-    return Route(plan, rescue)
-
-
 def uses_slabs(task: Task) -> bool:
     """Whether a Gram matrix is better summed over slabs of rows than taken as one product."""
-    return not task.sharded and jax.default_backend() == "cpu"
+    return not task.sharded and _on_cpu()
+
+
+def _on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def _fastest(task: Task) -> Route:
+    short, long = sorted(task.shape)
+    plan, is_array = _plan(task), task.storage == "array"
+    may_densify = not task.sharded and (is_array or short * long <= _MAX_RESCUED)
+    if not task.hermitian:
+        if _can_form_gram(task) and _forming_pays(task, plan):
+            return _through_gram(task, formed=True, rescue=True)
+        if long >= 2 * short and plan is not None and not (may_densify and _dense_pays(task)):
+            return _through_gram(task, formed=False, rescue=may_densify)
+    if plan is None or (may_densify and _dense_pays(task)):
+        return Route()
+    return Route(plan, may_densify and (short * long <= _MAX_RESCUED or task.which == "smallest"))
 
 
 def _dense_pays(task: Task) -> bool:
-    return min(task.shape) <= (96 if not task.hermitian else 160) + 6 * task.k
+    return min(task.shape) <= (160 if task.hermitian else 96) + 6 * task.k
 
 
-def _gram_pays(task: Task) -> bool:
+def _can_form_gram(task: Task) -> bool:
+    # The Gram matrix of a wide, row-sharded matrix would gather its shards.
+    return task.storage == "array" and not (task.sharded and task.shape[0] < task.shape[1])
+
+
+def _forming_pays(task: Task, plan: Plan | None) -> bool:
     short, long = sorted(task.shape)
-    if task.sharded:  # the Gram matrix of the short side would gather shards along that side
-        return task.shape[0] >= task.shape[1] and (
-            (long >= 2 * short and short <= 800 + 16 * task.k) or _plan(task, "lanczos") is None
-        )
-    return long >= 2 * short and short <= 800 + 16 * task.k and short * long > 2048
+    if task.sharded:
+        return plan is None or (long >= 2 * short and short <= 400 + 16 * task.k)
+    return long >= 2 * short and short <= 400 + 16 * task.k and short * long > 2048
 
 
-def _plan(task: Task, method: str) -> Plan | None:
+def _through_gram(task: Task, formed: bool, rescue: bool) -> Route:
+    short, long = sorted(task.shape)
+    square = task._replace(shape=(short, short), hermitian=True)
+    if formed:
+        plan, rescue, _ = _fastest(square._replace(sharded=False))
+    elif (plan := _plan(square)) is None:
+        return Route()
+    # Refinement starts from pairs that are known to be the leading ones, so it needs no audit.
+    refinement = _plan(task._replace(warm=True, oversample=None))
+    if refinement is None and not formed:
+        return Route(_plan(task))
+    if refinement is not None:
+        refinement = None if formed and short <= 128 else refinement._replace(audited=False)
+    stored = _can_form_gram(task) and long >= 2 * short and short <= 1000 + 64 * task.k
+    gram = GramPlan(formed, stored, uses_slabs(task), formed and task.left_wanted, refinement)
+    return Route(plan, rescue and short * (short if formed else long) <= _MAX_RESCUED, gram)
+
+
+def _plan(task: Task) -> Plan | None:
     """The sizes of a Krylov run, or None if no useful basis is smaller than the matrix."""
     k, length = task.k, min(task.shape)
-    filtered = (
-        task.hermitian
-        and task.which != "magnitude"
-        and (task.storage == "sparse" or (task.storage == "function" and task.which == "smallest"))
-    )
-    if method == "randomized":
-        block = k + (max(8, k // 4) if task.oversample is None else task.oversample)
-        block, kept, added = max(block, 4), 1, 4
-    elif filtered:
-        block, kept, added = 8 * math.ceil(1.2 * k / 8), 2, 2
-    elif task.warm:
-        block, kept, added = max(k, 4), 2, max(3, 64 // max(k, 4))
+    # Filters pay where products are cheap beside orthogonalisation, and very many are needed.
+    cheap = task.storage == "sparse" or (task.storage == "function" and task.which == "smallest")
+    filtered = cheap and task.hermitian and task.which != "magnitude"
+    # Each candidate is a block width, the blocks to keep, and the blocks to add per cycle.
+    if task.oversample is not None:
+        candidates = [(max(k + task.oversample, 4), 1, 4, False)]
+    elif task.warm and not filtered:
+        candidates = [(max(k, 4), 2, max(3, 64 // max(k, 4)), False)]
     else:
-        block = _narrow_block(task)
-        kept = math.ceil(1.25 * k / block) + 1
-        added = max(8, kept)
-    while True:
-        added_here = min(added, (length - 1) // block - kept)
-        if added_here >= 2:
-            added_here = min(added_here, max(2, 2 * length // (3 * block) - kept))
-            return Plan(block, kept * block, (kept + added_here) * block, filtered)
-        if method == "randomized" or task.warm or (block == 4 and not filtered):
-            return None
-        block, kept, added, filtered = 4, math.ceil(k / 4) + 1, 8, False
+        candidates = [(8 * math.ceil(1.2 * k / 8), 2, 2, True)] if filtered else []
+        for block in (_narrow_block(task), 4):
+            kept = math.ceil((1.125 * k + 6) / block)
+            candidates += [] if task.warm else [(block, kept, max(8, kept), False)]
+
+    for block, kept, added, filtered in candidates:
+        if (length - 1) // block < kept + 2:
+            continue
+        added = min(added, max(2, 2 * length // (3 * block) - kept))
+        quiet = (QUIET_EIGH if task.hermitian else QUIET_SVD) // block - kept
+        if _on_cpu() and quiet >= 2:
+            added = min(added, quiet)
+        return Plan(block, kept * block, (kept + added) * block, filtered, task.warm or block < k)
+    return None
 
 
 def _narrow_block(task: Task) -> int:
     """Narrow blocks need fewer products in all, but an array is read once per block."""
     if task.storage != "array" or min(task.shape) < 256:
         return 4 if task.k <= 16 else 8
-    if jax.default_backend() != "cpu":
+    if not _on_cpu():
         return 16 if task.k <= 16 else 32
-    return 8 if task.k <= 64 else 16
+    return 8 if task.k <= 24 else 16
 
 
 def solve(problem: Problem, route: Route, may_rescue: jax.Array) -> Pairs:
     """Run `route`. `may_rescue` is false where the user has capped the work with `max_iter`."""
     if route.gram is not None:
-        square = route.gram
-        return solve_gram(
-            problem,
-            lambda squared: solve(squared, square, may_rescue),
-            route.plan,
-            route.in_slabs,
-            route.left_wanted,
-        )
+        square = route._replace(gram=None)
+        return solve_gram(problem, route.gram, lambda squared: solve(squared, square, may_rescue))
     if route.plan is None:
         return solve_dense(problem)
     if not route.rescue:
