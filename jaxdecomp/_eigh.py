@@ -96,7 +96,9 @@ def eigenpairs(
     """Solve one batch member, and attach the derivative rule."""
     survey = take_survey(operator, task, route, settings)
     solved, info = solve_surveyed(survey, task, route, settings, start)
-    hermitian = operator if operator.self_adjoint else HermitianPart(operator)
+    # With all pairs only the core moves, and the rule takes the Hermitian part of that itself.
+    as_it_is = operator.self_adjoint or task.k == task.shape[0]
+    hermitian = operator if as_it_is else HermitianPart(operator)
     basis, core = invariant_subspace(Scaled(hermitian, 1 / survey.scale), solved)
     values, turn = diagonalize(core, solved.tie_width)
     vectors = turned(basis, turn)

@@ -16,10 +16,10 @@ from jaxdecomp._derivatives.matrix_function import (
     singular_function,
     singular_ratio,
 )
-from jaxdecomp._derivatives.tangents import vanishing
 from jaxdecomp._failure import Info, brief
 from jaxdecomp._numerics.products import adjoint, matmul
 from jaxdecomp._numerics.pytree import pytree
+from jaxdecomp._numerics.rules import vanishing
 from jaxdecomp._transforms import compiled, over_batch
 
 

@@ -11,10 +11,10 @@ from jaxdecomp._derivatives.complement import Solved
 from jaxdecomp._derivatives.single import diagonalize_two_sided, turned
 from jaxdecomp._derivatives.span import span
 from jaxdecomp._derivatives.subspace import singular_subspaces
-from jaxdecomp._derivatives.tangents import vanishing
 from jaxdecomp._failure import Info, enforce, make_info
 from jaxdecomp._numerics.noise import fill_block, fold
-from jaxdecomp._numerics.products import adjoint, column_norms, matmul
+from jaxdecomp._numerics.products import adjoint, column_norms, inner, matmul
+from jaxdecomp._numerics.rules import vanishing
 from jaxdecomp._numerics.signs import phases
 from jaxdecomp._operators.base import Operator, Scaled
 from jaxdecomp._operators.convert import as_operator
@@ -235,7 +235,9 @@ def _result(
     scale = 1 / tall.factor
     spill = None
     if len(left) > len(right) == len(core):
-        spill = vanishing((tall.matmul(right) - matmul(left, core)) * scale.astype(core.dtype))
+        image = tall.matmul(right)
+        core = core + vanishing(inner(left, image) - core)
+        spill = vanishing((image - matmul(left, core)) * scale.astype(core.dtype))
     if tall.flipped:
         left, core, right = right, adjoint(core), left
     left_turn, values, right_turn = diagonalize_two_sided(core, solved.tie_width)

@@ -30,10 +30,12 @@ def may_be_sharded(matrix: Array) -> bool:
     sharding = jax.typeof(matrix).sharding
     if any(axis is not None for axis in sharding.spec[-2:]):
         return True
-    # On automatic axes the layout is unknown until compile time. Small members of a batch are
-    # taken to be whole.
-    spread = math.prod(sharding.mesh.shape[axis] for axis in sharding.mesh.auto_axes) > 1
-    return spread and (matrix.ndim == 2 or math.prod(matrix.shape[-2:]) >= 2**18)
+    # Other layouts are unknown until compile time, so a small matrix is taken to be whole.
+    mesh, entries = sharding.mesh, math.prod(matrix.shape[-2:])
+    if mesh.empty:  # `in_shardings` leaves no mark on a traced array
+        return jax.device_count() > 1 and entries >= 2**16
+    spread = math.prod(mesh.shape[axis] for axis in mesh.auto_axes) > 1
+    return spread and (matrix.ndim == 2 or entries >= 2**16)
 
 
 def compiled(function: Function) -> Function:

@@ -7,15 +7,14 @@ divided by a closing gap. Whatever f closes over is differentiated through its s
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdecomp._derivatives.tangents import vanishing
 from jaxdecomp._numerics.products import adjoint, hermitian_part, matmul
+from jaxdecomp._numerics.rules import Along, unchanged, vanishing, with_tangent
 from jaxdecomp._numerics.scaling import epsilon, power_of_two, reciprocal, rounding_floor
 
 
@@ -54,19 +53,17 @@ def sample(f: Callable[[Array], Array], core: Array) -> Samples:
     return Samples(values / scale, height, finite(slope), curvature, scale)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _up_to_order(x: Array, order: int) -> Array:
-    """`x`, which refuses to be differentiated more than `order` times."""
-    return x
+def _refuse(*_: Any) -> Array:
+    raise NotImplementedError("reconstruct(f) and whitening have no third derivative")
 
 
-@_up_to_order.defjvp
-def _up_to_order_jvp(order: int, primals: tuple[Array], tangents: tuple[Array]) -> Any:
-    if order == 0:
-        raise NotImplementedError(
-            "reconstruct(f) and whitening have first and second derivatives, but no third"
-        )
-    return _up_to_order(*primals, order - 1), *tangents
+def _guard(x: Array, order: int) -> Array:
+    """Zero, with zero derivatives up to `order`. Asking for the next one is an error."""
+
+    def tangent(along: Along, zero: Array, x: Array) -> Array:
+        return unchanged(along) * _guard(x, order - 1)
+
+    return with_tangent(tangent if order else _refuse)(jnp.zeros_like)(x)
 
 
 def _differences(samples: Samples) -> tuple[Array, Array, Array]:
@@ -101,14 +98,14 @@ def _expansion(samples: Samples, offset: Array, rows: int) -> Array:
     first, second, inverse_gap = _differences(samples)
     dtype = jnp.promote_types(first.dtype, offset.dtype)
     first, second, inverse_gap = (table.astype(dtype) for table in (first, second, inverse_gap))
-    e = _up_to_order(offset / samples.scale.astype(offset.dtype), 2).astype(dtype)
+    e = (offset / samples.scale.astype(offset.dtype)).astype(dtype)
     linear = first * e
     # f[i,l,j] is (f[i,l] − f[l,j]) / (λᵢ − λⱼ) for distant i and j, and (f[i,i,l] + f[l,j,j]) / 2
     # for close ones. Both make the sum over l a matrix product.
     distant = matmul(linear[:rows], e) - matmul(e[:rows], linear)
     close = matmul((second * e)[:rows], e) + matmul(e[:rows], second.T * e)
-    inverse_gap = inverse_gap[:rows]
-    return vanishing(linear[:rows] + jnp.where(inverse_gap == 0, close / 2, distant * inverse_gap))
+    quadratic = jnp.where(inverse_gap[:rows] == 0, close / 2, distant * inverse_gap[:rows])
+    return vanishing(linear[:rows] + quadratic + _guard(e[0, 0], 2))
 
 
 def hermitian_function(samples: Samples, core: Array) -> Array:

@@ -4,36 +4,24 @@ Differentiating the loop would store the basis once per step. The tangent of the
 linear and needs only the finished basis, so memory stays at that of one basis.
 """
 
-from functools import partial
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 
-from jaxdecomp._derivatives.tangents import directional
 from jaxdecomp._numerics.products import column_dots, inner, matmul
+from jaxdecomp._numerics.rules import Along, with_tangent
 from jaxdecomp._numerics.scaling import reciprocal
 from jaxdecomp._operators.base import Operator
 
 Tridiagonal = tuple[Array, Array, Array]
 
 
-@jax.custom_jvp
-def differentiable_lanczos(operator: Operator, start: Array, found: Tridiagonal) -> Tridiagonal:
-    """`found`, which is α, β and Q, as a function of the operator and the unit start vector."""
-    return found
-
-
-@partial(differentiable_lanczos.defjvp, symbolic_zeros=True)
-def _lanczos_jvp(primals: tuple[Operator, Array, Tridiagonal], tangents: Any) -> Any:
+def _lanczos_tangent(
+    along: Along, output: Tridiagonal, operator: Operator, start: Array, found: Tridiagonal
+) -> Tridiagonal:
     """From βⱼ qⱼ₊₁ = A qⱼ − αⱼ qⱼ − βⱼ₋₁ qⱼ₋₁ and Qᴴ Q = I. A restart after breakdown is fixed."""
-    operator, start, _ = primals
-    alpha, beta, basis = differentiable_lanczos(*primals)
+    alpha, beta, basis = output
     steps, dtype = len(alpha), basis.dtype
-    pushed = directional(lambda a: a.matmul(basis), operator, tangents[0])
-    d_start = jnp.zeros_like(start) if isinstance(tangents[1], SymbolicZero) else tangents[1]
+    pushed, d_start = along(lambda a, start, _: (a.matmul(basis), start))
     couplings = jnp.pad(beta, 1)
     State = tuple[Array, Array, Array]
 
@@ -60,4 +48,10 @@ def _lanczos_jvp(primals: tuple[Operator, Array, Tridiagonal], tangents: Any) ->
     (d_basis, _, _), (d_alpha, d_beta) = lax.scan(
         step, state, (*known, *(x.T[:, :, None] for x in columns))
     )
-    return (alpha, beta, basis), (d_alpha, d_beta[:-1], d_basis)
+    return d_alpha, d_beta[:-1], d_basis
+
+
+@with_tangent(_lanczos_tangent)
+def differentiable_lanczos(operator: Operator, start: Array, found: Tridiagonal) -> Tridiagonal:
+    """`found`, which is α, β and Q, as a function of the operator and the unit start vector."""
+    return found

@@ -4,14 +4,11 @@ The core is diagonal in value, so the pairs are the basis itself. Their tangents
 inside the subspace, which is left out between tied values: there it does not exist.
 """
 
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdecomp._derivatives.tangents import vanishing
 from jaxdecomp._numerics.products import adjoint, hermitian_part, inner, matmul
+from jaxdecomp._numerics.rules import Along, unchanged, vanishing, with_tangent
 from jaxdecomp._numerics.scaling import reciprocal
 
 
@@ -25,33 +22,34 @@ def turned(basis: Array, turn: Array) -> Array:
     return basis + vanishing(matmul(basis, turn - jnp.eye(len(turn), dtype=turn.dtype)))
 
 
-@jax.custom_jvp
+def _diagonalize_tangent(
+    along: Along, output: tuple[Array, Array], core: Array, tie_width: Array
+) -> tuple[Array, Array]:
+    values, turn = output
+    change = inner(turn, matmul(unchanged(along), turn))
+    spin = change * _inverse(values - values[:, None], tie_width, change)
+    return jnp.diagonal(change).real, matmul(turn, spin)
+
+
+@with_tangent(_diagonalize_tangent)
 def diagonalize(core: Array, tie_width: Array) -> tuple[Array, Array]:
     """λ and Y with T = Y diag(λ) Yᴴ."""
     return jnp.diagonal(core).real, jnp.eye(len(core), dtype=core.dtype)
 
 
-@diagonalize.defjvp
-def _diagonalize_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
-    values, turn = diagonalize(*primals)
-    change = inner(turn, matmul(tangents[0], turn))
-    spin = change * _inverse(values - values[:, None], primals[1], change)
-    return (values, turn), (jnp.diagonal(change).real, matmul(turn, spin))
+def _two_sided_tangent(
+    along: Along, output: tuple[Array, Array, Array], core: Array, tie_width: Array
+) -> tuple[Array, Array, Array]:
+    left, values, right = output
+    change = inner(left, matmul(unchanged(along), right))
+    # The Hermitian part of the change turns both sides alike, and the skew part turns them apart.
+    alike = hermitian_part(change) * _inverse(values - values[:, None], tie_width, change)
+    apart = (change - adjoint(change)) / 2 * _inverse(values + values[:, None], tie_width, change)
+    return matmul(left, alike + apart), jnp.diagonal(change).real, matmul(right, alike - apart)
 
 
-@jax.custom_jvp
+@with_tangent(_two_sided_tangent)
 def diagonalize_two_sided(core: Array, tie_width: Array) -> tuple[Array, Array, Array]:
     """X, σ and Y with S = X diag(σ) Yᴴ."""
     identity = jnp.eye(len(core), dtype=core.dtype)
     return identity, jnp.diagonal(core).real, identity
-
-
-@diagonalize_two_sided.defjvp
-def _diagonalize_two_sided_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
-    left, values, right = diagonalize_two_sided(*primals)
-    change = inner(left, matmul(tangents[0], right))
-    # The Hermitian part of the change turns both sides alike, and the skew part turns them apart.
-    alike = hermitian_part(change) * _inverse(values - values[:, None], primals[1], change)
-    apart = (change - adjoint(change)) / 2 * _inverse(values + values[:, None], primals[1], change)
-    d_left, d_right = matmul(left, alike + apart), matmul(right, alike - apart)
-    return (left, values, right), (d_left, jnp.diagonal(change).real, d_right)

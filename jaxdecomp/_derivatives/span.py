@@ -1,26 +1,32 @@
 """An orthonormal basis of a block's span, differentiable at any rank."""
 
-from typing import Any
-
-import jax
-import jax.numpy as jnp
 from jax import Array
 
+from jaxdecomp._numerics.full import full_svd
 from jaxdecomp._numerics.orthonormal import orthonormalize
-from jaxdecomp._numerics.products import inner, matmul, project_out
-from jaxdecomp._numerics.scaling import epsilon
+from jaxdecomp._numerics.products import adjoint, inner, matmul, project_out
+from jaxdecomp._numerics.rules import Along, unchanged, with_tangent
+from jaxdecomp._numerics.scaling import reciprocal, rounding_floor
 
 
-@jax.custom_jvp
+def _inverse_tangent(along: Along, inverse: Array, matrix: Array) -> Array:
+    return -matmul(inverse, matmul(unchanged(along), inverse))
+
+
+@with_tangent(_inverse_tangent)
+def _pseudo_inverse(matrix: Array) -> Array:
+    left, values, right = full_svd(matrix)
+    inverses = reciprocal(values, values > rounding_floor(values[0])).astype(matrix.dtype)
+    return matmul(right * inverses, adjoint(left))
+
+
+def _span_tangent(along: Along, basis: Array, block: Array, seed: Array) -> Array:
+    """For Y = Q R, dQ = (I − Q Qᴴ) dY R⁺. Directions that only pad the rank stay put."""
+    inverse = _pseudo_inverse(inner(basis, block))
+    return matmul(project_out(basis, unchanged(along)), inverse)
+
+
+@with_tangent(_span_tangent)
 def span(block: Array, seed: Array) -> Array:
     """Q with the span of `block`. Only what does not depend on the choice of Q may be derived."""
     return orthonormalize(block, seed)
-
-
-@span.defjvp
-def _span_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
-    """For Y = Q R, dQ = (I − Q Qᴴ) dY R⁺. Directions that only pad the rank stay put."""
-    block, seed = primals
-    basis = span(block, seed)
-    inverse = jnp.linalg.pinv(inner(basis, block), rtol=16 * epsilon(block.dtype))
-    return basis, matmul(project_out(basis, tangents[0]), inverse)

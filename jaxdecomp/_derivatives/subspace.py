@@ -2,8 +2,8 @@
 
 A subspace has a derivative whenever the gap at the cut is open, however its own values tie. Its
 basis moves only at right angles to itself, and a k×k core takes up the rest: the core is diagonal
-in value but full in tangent. Each rule is written for a full core and calls its own function, so
-it can be differentiated again.
+in value but full in tangent. Each rule is written for a full core, so it can be differentiated
+again.
 """
 
 from collections.abc import Callable
@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdecomp._derivatives.complement import Solved, solve_eigen, solve_singular
-from jaxdecomp._derivatives.tangents import directional
 from jaxdecomp._numerics.products import adjoint, hermitian_part, inner, matmul, project_out
+from jaxdecomp._numerics.rules import Along, with_tangent
 from jaxdecomp._operators.base import Operator
 
 
@@ -37,22 +37,15 @@ def _stiffness(solved: Solved) -> Array:
     return jnp.where(norm > 0, norm, 1).astype(solved.pairs.right.dtype)
 
 
-@jax.custom_jvp
-def invariant_subspace(operator: Operator, solved: Solved) -> tuple[Array, Array]:
-    """Q and T with A Q = Q T, as differentiable functions of the Hermitian `operator`."""
-    pairs = solved.pairs
-    return pairs.right, jnp.diag(pairs.values).astype(pairs.right.dtype)
-
-
-@partial(invariant_subspace.defjvp, symbolic_zeros=True)
-def _invariant_subspace_jvp(primals: tuple[Operator, Solved], tangents: Any) -> Any:
+def _invariant_tangent(
+    along: Along, output: tuple[Array, Array], operator: Operator, solved: Solved
+) -> tuple[Array, Array]:
     """dT = Qᴴ dA Q, and dQ = P dQ solves dQ T − P A dQ = P dA Q, with P = I − Q Qᴴ."""
-    operator, solved = primals
-    basis, core = invariant_subspace(operator, solved)
-    pushed = directional(lambda a: a.matmul(basis), operator, tangents[0])
+    basis, core = output
+    pushed = along(lambda a, _: a.matmul(basis))
     d_core = hermitian_part(inner(basis, pushed))
     if basis.shape[0] == basis.shape[1]:
-        return (basis, core), (jnp.zeros_like(basis), d_core)
+        return jnp.zeros_like(basis), d_core
     stiffness = _stiffness(solved)
 
     def apply(x: Array) -> Array:
@@ -64,28 +57,25 @@ def _invariant_subspace_jvp(primals: tuple[Operator, Solved], tangents: Any) -> 
         outside = project_out(solved.pairs.right, rhs)
         return solve_eigen(solved, outside) + (rhs - outside) / stiffness
 
-    return (basis, core), (_hermitian_solve(apply, project_out(basis, pushed), solve), d_core)
+    return _hermitian_solve(apply, project_out(basis, pushed), solve), d_core
 
 
-@jax.custom_jvp
-def singular_subspaces(operator: Operator, solved: Solved) -> tuple[Array, Array, Array]:
-    """U, S and V with A V = U S and Aᴴ U = V Sᴴ, as differentiable functions of `operator`."""
+@with_tangent(_invariant_tangent)
+def invariant_subspace(operator: Operator, solved: Solved) -> tuple[Array, Array]:
+    """Q and T with A Q = Q T, as differentiable functions of the Hermitian `operator`."""
     pairs = solved.pairs
-    assert pairs.left is not None
-    return pairs.left, jnp.diag(pairs.values).astype(pairs.right.dtype), pairs.right
+    return pairs.right, jnp.diag(pairs.values).astype(pairs.right.dtype)
 
 
-@partial(singular_subspaces.defjvp, symbolic_zeros=True)
-def _singular_subspaces_jvp(primals: tuple[Operator, Solved], tangents: Any) -> Any:
+def _singular_tangent(
+    along: Along, output: tuple[Array, Array, Array], operator: Operator, solved: Solved
+) -> tuple[Array, Array, Array]:
     """dS = Uᴴ dA V,  dU S − P_U A dV = P_U dA V,  dV Sᴴ − P_V Aᴴ dU = P_V dAᴴ U."""
-    operator, solved = primals
-    left, core, right = singular_subspaces(operator, solved)
-    pushed, pulled = directional(
-        lambda a: (a.matmul(right), a.rmatmul(left)), operator, tangents[0]
-    )
+    left, core, right = output
+    pushed, pulled = along(lambda a, _: (a.matmul(right), a.rmatmul(left)))
     d_core = inner(left, pushed)
     if left.shape[0] == left.shape[1]:
-        return (left, core, right), (jnp.zeros_like(left), d_core, jnp.zeros_like(right))
+        return jnp.zeros_like(left), d_core, jnp.zeros_like(right)
     stiffness = _stiffness(solved)
 
     def apply(unknowns: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -105,4 +95,12 @@ def _singular_subspaces_jvp(primals: tuple[Operator, Solved], tangents: Any) -> 
 
     rhs = (project_out(left, pushed), project_out(right, pulled))
     d_left, d_right = _hermitian_solve(apply, rhs, solve)
-    return (left, core, right), (d_left, d_core, d_right)
+    return d_left, d_core, d_right
+
+
+@with_tangent(_singular_tangent)
+def singular_subspaces(operator: Operator, solved: Solved) -> tuple[Array, Array, Array]:
+    """U, S and V with A V = U S and Aᴴ U = V Sᴴ, as differentiable functions of `operator`."""
+    pairs = solved.pairs
+    assert pairs.left is not None
+    return pairs.left, jnp.diag(pairs.values).astype(pairs.right.dtype), pairs.right

@@ -31,7 +31,7 @@ def orthonormalize(
     def one_pass(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         block, passes, _ = state
         block = block + eps / 8 * noise(fold(seed, passes), (rows, width), block.dtype)
-        if basis is not None:
+        if basis is not None and basis.shape[1] > width:
             in_use = jnp.arange(basis.shape[1])[:, None] < filled
             block = block - matmul(basis, jnp.where(in_use, inner(basis, block), 0))
         gram = inner(block, block)

@@ -1,9 +1,32 @@
 """Matrix products at full precision. By default GPUs use TF32 and TPUs bfloat16."""
 
+import functools
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 HIGHEST = lax.Precision.HIGHEST
+# Sums this short are written out. In a large batch they then fuse with their neighbours, where a
+# library call for each member would cost more than its arithmetic.
+_WRITTEN_OUT = 4
+
+
+def _fold_rows(
+    combine: Callable[[Array, Array], Array], reduction: Callable[..., Array], a: Array
+) -> Array:
+    """`reduction(a, axis=0)`, where `combine` is its binary operation."""
+    if 0 < len(a) <= _WRITTEN_OUT:
+        return functools.reduce(combine, [a[i] for i in range(len(a))])
+    return reduction(a, axis=0)
+
+
+def column_sums(a: Array) -> Array:
+    return _fold_rows(jnp.add, jnp.sum, a)
+
+
+def column_maxima(a: Array) -> Array:
+    return _fold_rows(jnp.maximum, jnp.max, a)
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -37,7 +60,7 @@ def project_out(basis: Array, block: Array) -> Array:
 
 def column_dots(a: Array, b: Array) -> Array:
     """Re(aⱼᴴ bⱼ) for each column j."""
-    return jnp.sum((a.conj() * b).real, axis=0)
+    return column_sums((a.conj() * b).real)
 
 
 def column_norms(a: Array) -> Array:

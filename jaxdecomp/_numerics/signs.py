@@ -3,8 +3,10 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdecomp._numerics.products import column_maxima, column_sums
+
 # Entries this close to the largest count as tied, so that solver error cannot pick another.
-_NEARLY = 1 - 1e-3
+_NEARLY = 1 - 2**-12
 # Below this cosine a reference vector says nothing about the sign.
 _MIN_OVERLAP = 1e-3
 
@@ -16,9 +18,9 @@ def phases(vectors: Array, reference: Array | None) -> Array:
     """
     size = jnp.abs(lax.stop_gradient(vectors))
     row = lax.broadcasted_iota(jnp.int32, vectors.shape, 0)
-    large = size >= _NEARLY * jnp.max(size, axis=0)
-    first = jnp.min(jnp.where(large, row, len(vectors)), axis=0)
-    anchor = jnp.sum(jnp.where(row == first, vectors, 0), axis=0)
+    large = size >= _NEARLY * column_maxima(size)
+    first = -column_maxima(jnp.where(large, -row, -len(vectors)))
+    anchor = column_sums(jnp.where(row == first, vectors, 0))
     if reference is not None:
         overlap = jnp.sum(reference.conj() * vectors, axis=0)
         anchor = jnp.where(jnp.abs(overlap) > _MIN_OVERLAP, overlap, anchor)

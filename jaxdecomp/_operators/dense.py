@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxdecomp._numerics.control import batch_max
 from jaxdecomp._numerics.products import adjoint, inner, matmul
 from jaxdecomp._numerics.pytree import pytree
 from jaxdecomp._operators.base import Operator, Scaled
@@ -52,8 +53,7 @@ def gram_matrix(operator: Scaled, in_slabs: bool) -> Array:
     """
     length, width = operator.shape
     if not in_slabs or length < 2 * _SLAB_LENGTH:
-        entries = operator.entries()
-        return inner(entries, entries)
+        return _whole_gram(operator)
 
     axis = int(operator.flipped)
     edges = np.linspace(0, width, min(max(width // _PANEL_WIDTH, 1), 4) + 1).astype(int)
@@ -74,3 +74,13 @@ def gram_matrix(operator: Scaled, in_slabs: bool) -> Array:
     total = lax.fori_loop(0, count, add_slab, strips(length - remainder, remainder))
     lower = jnp.concatenate([jnp.pad(s, ((0, 0), (0, width - s.shape[1]))) for s in total])
     return jnp.where(jnp.tri(width, dtype=bool), lower, adjoint(lower))
+
+
+def _whole_gram(operator: Scaled) -> Array:
+    def square(matrix: Array) -> Array:
+        return matmul(matrix, adjoint(matrix)) if operator.flipped else inner(matrix, matrix)
+
+    factor, entries = operator.factor.astype(operator.dtype), operator.base.entries()
+    # Scaling first copies the matrix, so it is done only where squares would leave the range.
+    extreme = batch_max(jnp.abs(jnp.log2(operator.factor)) > 30)
+    return lax.cond(extreme, lambda: square(entries * factor), lambda: square(entries) * factor**2)

@@ -4,13 +4,13 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxdecomp._numerics.control import batch_max
 from jaxdecomp._numerics.pytree import pytree, static
+from jaxdecomp._numerics.rules import Along, with_tangent
 from jaxdecomp._operators.base import Operator
 
 _MAX_WIDTH = 32
@@ -125,7 +125,11 @@ def _chunk_sums(data: Array, columns: Array, block: Array) -> Array:
     return sum(terms[1:], terms[0])
 
 
-@jax.custom_jvp
+def _plain_tangent(along: Along, *_: Any) -> Array:
+    return along(lambda source, layout, block: source.matmul(block))
+
+
+@with_tangent(_plain_tangent)
 def _packed_product(source: Sparse, layout: _Layout, block: Array) -> Array:
     """`source.matmul(block)`. Derivatives take the plain product, which JAX can transpose."""
 
@@ -133,16 +137,8 @@ def _packed_product(source: Sparse, layout: _Layout, block: Array) -> Array:
         data, columns = layout.tail
         return total.at[layout.tail_rows[step]].add(_chunk_sums(data[step], columns[step], block))
 
-    return lax.fori_loop(
-        0, batch_max(layout.tail_steps), add_tail, _chunk_sums(*layout.head, block)
-    )
-
-
-@_packed_product.defjvp
-def _packed_product_jvp(primals: tuple[Sparse, _Layout, Array], tangents: Any) -> Any:
-    source, _, block = primals
-    moved = dataclasses.replace(source, data=tangents[0].data)
-    return _packed_product(*primals), moved.matmul(block) + source.matmul(tangents[2])
+    head = _chunk_sums(*layout.head, block)
+    return lax.fori_loop(0, batch_max(layout.tail_steps), add_tail, head)
 
 
 @pytree

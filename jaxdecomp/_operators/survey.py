@@ -8,7 +8,14 @@ from jax import Array, lax
 
 from jaxdecomp._numerics.control import when
 from jaxdecomp._numerics.noise import fold, noise
-from jaxdecomp._numerics.products import adjoint, inner, matmul
+from jaxdecomp._numerics.products import (
+    adjoint,
+    column_dots,
+    column_maxima,
+    column_sums,
+    inner,
+    matmul,
+)
 from jaxdecomp._numerics.scaling import epsilon, power_of_two, reciprocal
 from jaxdecomp._operators.base import HermitianPart, Operator, Scaled
 from jaxdecomp._operators.dense import Dense
@@ -54,7 +61,7 @@ class Survey(NamedTuple):
 
 
 def _norm(x: Array) -> Array:
-    return jnp.sqrt(jnp.sum((x.conj() * x).real))
+    return jnp.sqrt(column_sums(column_dots(x, x)))
 
 
 def _relative(part: Array, whole: Array) -> Array:
@@ -63,9 +70,9 @@ def _relative(part: Array, whole: Array) -> Array:
 
 def survey_entries(matrix: Array, hermitian: bool) -> Survey:
     """An exact survey of an array that is small enough to copy."""
-    scale = power_of_two(jnp.max(jnp.abs(matrix)))
+    scale = power_of_two(column_maxima(column_maxima(jnp.abs(matrix))))
     scaled = matrix * (1 / scale).astype(matrix.dtype)
-    checks = [(~jnp.all(jnp.isfinite(matrix)), Status.NOT_FINITE)]
+    checks = [(~jnp.isfinite(_norm(scaled)), Status.NOT_FINITE)]
     if hermitian:
         skew_part = (scaled - adjoint(scaled)) / 2
         checks.append((_relative(skew_part, scaled) > _MAX_SKEW, Status.NOT_HERMITIAN))

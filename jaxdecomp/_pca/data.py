@@ -115,6 +115,11 @@ class Summary(NamedTuple):
     status: Array
 
 
+def length(unit: Array) -> Array:
+    """What each column was divided by. A constant column has `unit` 0, and is left as it is."""
+    return jnp.where(unit == 0, 1, unit)
+
+
 def bessel(concentration: Array) -> Array:
     """n / (n − 1) for weighted rows; 0 where at most one row has weight."""
     spare = 1 - concentration

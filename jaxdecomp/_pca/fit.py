@@ -19,7 +19,7 @@ from jaxdecomp._operators.base import Operator, Scaled
 from jaxdecomp._operators.dense import Dense
 from jaxdecomp._operators.survey import Status, Survey, first_fault
 from jaxdecomp._options import Settings, check_choice, check_k, make_settings
-from jaxdecomp._pca.data import Data, Summary, as_data, as_weights, bessel, summarize
+from jaxdecomp._pca.data import Data, Summary, as_data, as_weights, bessel, length, summarize
 from jaxdecomp._pca.moments import Moments
 from jaxdecomp._pca.result import PCAResult
 from jaxdecomp._results import SVDResult
@@ -150,8 +150,8 @@ def choose_scaling(unit: Array, variance: Array, standardize: bool) -> Scaling:
         scale = jnp.where(deviation > 0, deviation * unit, 1)
     else:
         size = power_of_two(jnp.max(unit))
-        factor, scale = unit / size, jnp.ones_like(unit)
-    return Scaling(factor, scale, size, jnp.sum(variance * factor**2))
+        factor, scale = length(unit) / size, jnp.ones_like(unit)
+    return Scaling(factor, scale, size, jnp.sum(variance * factor * factor))
 
 
 def decompose(
@@ -226,7 +226,7 @@ def _fit_moments(
         dtype, unit, spread, mean = m.mean.dtype, m._unit, m._spread, (m.mean, m._mean_low)
         if not recipe.center:
             unit = power_of_two(jnp.maximum(m._unit, jnp.abs(m.mean)))
-            old, moved = (m._unit / unit).astype(dtype), m.mean / unit.astype(dtype)
+            old, moved = (length(m._unit) / unit).astype(dtype), m.mean / unit.astype(dtype)
             spread = spread * old * old[:, None] + moved.conj()[:, None] * moved
             unit = jnp.where(jnp.diagonal(spread) == 0, 0, unit)
             mean = (jnp.zeros_like(m.mean),) * 2
@@ -270,7 +270,8 @@ def _result(
             samples = sample(
                 lambda t: jnp.where(t > null, jnp.where(t > null, t, 1) ** exponent, 0), axes.core
             )
-            return matmul(axes.basis, matmul(hermitian_function(samples, axes.core), turn))
+            scaled = matmul(axes.basis, matmul(hermitian_function(samples, axes.core), turn))
+            return jnp.where(samples.height != 0, scaled, 0)
 
         size = scaling.size.astype(encoder.dtype)
         encoder, decoder = power(-0.5) / size, power(0.5) * size

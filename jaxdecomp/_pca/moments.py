@@ -12,7 +12,7 @@ from jaxdecomp._numerics.scaling import power_of_two, reciprocal
 from jaxdecomp._operators.base import Scaled
 from jaxdecomp._operators.centred import by_columns
 from jaxdecomp._operators.dense import Dense, gram_matrix
-from jaxdecomp._pca.data import Data, as_data, as_weights, bessel, split_sum, summarize
+from jaxdecomp._pca.data import Data, as_data, as_weights, bessel, length, split_sum, summarize
 from jaxdecomp._solve import describe
 from jaxdecomp._solvers.routes import uses_slabs
 from jaxdecomp._transforms import compiled, over_batch
@@ -42,7 +42,7 @@ class Moments:
 
     @property
     def covariance(self) -> Array:
-        unit = self._unit.astype(self._spread.dtype)
+        unit = length(self._unit).astype(self._spread.dtype)
         correction = bessel(self._concentration).astype(unit.dtype)[..., None, None]
         return self._spread * correction * unit[..., None, :] * unit[..., None]
 
@@ -133,13 +133,13 @@ def _merge_member(first: Moments, second: Moments) -> Moments:
     size = jnp.maximum(jnp.maximum(first._unit, second._unit), jnp.abs(lax.stop_gradient(delta)))
     unit = power_of_two(size)
 
-    def outer(vector: Array) -> Array:
-        vector = vector.astype(dtype) / unit.astype(dtype)
-        return vector.conj()[:, None] * vector
+    def in_new_units(m: Moments) -> Array:
+        factor = (length(m._unit) / unit).astype(dtype)
+        return m._spread * factor * factor[:, None]
 
-    spread = first._spread * outer(first._unit)
+    spread, step = in_new_units(first), delta / unit.astype(dtype)
     # As a small correction to C₁, so that the rounding of p does not build up over a stream.
-    change = second._spread * outer(second._unit) - spread + p.astype(dtype) * outer(delta)
+    change = in_new_units(second) - spread + p.astype(dtype) * step.conj()[:, None] * step
     return Moments(
         weight,
         *split_sum(first.mean, first._mean_low + q.astype(dtype) * delta),

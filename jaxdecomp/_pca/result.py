@@ -3,11 +3,10 @@
 import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdecomp._failure import Info, brief, refuse_bad_input
+from jaxdecomp._failure import Info, brief
 from jaxdecomp._numerics.products import adjoint, matmul
 from jaxdecomp._numerics.pytree import pytree
 from jaxdecomp._operators.centred import Centred

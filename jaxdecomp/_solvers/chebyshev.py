@@ -1,17 +1,19 @@
 """Chebyshev filters, which spend cheap products to save costly orthogonalisation."""
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdecomp._numerics.control import batch_max
+from jaxdecomp._numerics.products import column_norms
 from jaxdecomp._operators.base import Operator
 
-_FIRST_DEGREE = 16
+_FIRST_DEGREE = 32
 _DOUBLINGS = 4
 # The most that one application may magnify the best pair, so that the others survive rounding.
-_MAX_GAIN = 1000.0
+_MAX_GAIN = 1e5
 
 
 class Filter(NamedTuple):
@@ -19,30 +21,39 @@ class Filter(NamedTuple):
 
     centre: Array
     radius: Array
-    degree: Array
+    degree: Array  # odd
 
     @classmethod
     def identity(cls, like: Array) -> "Filter":
         return cls(jnp.zeros_like(like), jnp.ones_like(like), jnp.int32(1))
 
 
-def design_filter(values: Array, k: int, far: Array, cycle: Array, needed: Array) -> Filter:
+def design_filter(
+    values: Array, residuals: Array, excess: Array, far: Array, cycle: Array, needed: Array
+) -> Filter:
     """A filter that damps everything from the last of the Ritz `values` to `far`.
 
-    `far` is only an estimate of the spectrum's other end. The degree doubles from cycle to cycle,
-    so a value beyond it shows up in the basis, and corrects it, long before it can overflow.
+    The wanted pairs' `residuals` must still fall by the factors in `excess`. `far` is only an
+    estimate of the spectrum's other end. The degree may at most double from cycle to cycle, so a
+    value beyond `far` shows up in the basis, and corrects it, before it can swamp the rest.
     """
-    limit = _FIRST_DEGREE << jnp.minimum(cycle, _DOUBLINGS)
-    span = far - values[k - 1]
-    # The lower bound keeps a gain of cosh(3) for pair k even if every kept value ties with it.
-    share = jnp.clip((values[-1] - values[k - 1]) / span, (1.5 / limit.astype(far.dtype)) ** 2, 0.5)
-    cut = values[k - 1] + share * span
+    wanted = values[: len(excess)]
+    limit = (_FIRST_DEGREE << jnp.minimum(cycle, _DOUBLINGS)).astype(far.dtype)
+    span = far - wanted[-1]
+    # The lower bound keeps a gain of cosh(3) for the last pair even if all kept values tie with it.
+    cut = wanted[-1] + span * jnp.clip((values[-1] - wanted[-1]) / span, (1.5 / limit) ** 2, 0.5)
     centre, radius = (far + cut) / 2, jnp.abs(far - cut) / 2
-    growth = jnp.arccosh(jnp.maximum(jnp.abs(values[0] - centre) / radius, 1))
-    usable = needed & (radius > 0) & jnp.isfinite(growth)
-    degree = jnp.clip(jnp.log(2 * _MAX_GAIN).astype(far.dtype) / growth, 1, limit.astype(far.dtype))
-    shared = -batch_max(-jnp.where(usable, degree.astype(jnp.int32), limit))
-    return Filter(jnp.where(usable, centre, 0), jnp.where(usable, radius, jnp.inf), shared)
+    growth = jnp.arccosh(jnp.maximum(jnp.abs(wanted - centre) / radius, 1))  # per degree
+    usable = needed & (radius > 0) & jnp.isfinite(growth[0])
+    enough = jnp.fmin(jnp.max(jnp.log(4 * jnp.maximum(excess, 0.25)) / growth) + 1, limit)
+    # Until the residuals are well inside the gap, the values are too rough to predict from.
+    enough = jnp.where(jnp.max(residuals) < 0.3 * jnp.abs(cut - wanted[-1]), enough, limit)
+    safe = jnp.fmin(math.log(2 * _MAX_GAIN) / growth[0], limit)
+    degree = jnp.minimum(
+        batch_max(jnp.where(usable, enough, 1).astype(jnp.int32)),
+        -batch_max(-jnp.where(usable, safe, limit).astype(jnp.int32)),
+    )
+    return Filter(jnp.where(usable, centre, 0), jnp.where(usable, radius, jnp.inf), degree | 1)
 
 
 def apply_filter(operator: Operator, polynomial: Filter, block: Array, image: Array) -> Array:
@@ -55,7 +66,12 @@ def apply_filter(operator: Operator, polynomial: Filter, block: Array, image: Ar
     def advance(older: Array, newer: Array) -> Array:
         return 2 * gain * (operator.matmul(newer) - centre * newer) - older
 
+    # Two degrees per step, so that each term is overwritten in place instead of being swapped.
     def step(_: Array, terms: tuple[Array, Array]) -> tuple[Array, Array]:
-        return terms[1], advance(*terms)
+        even = advance(*terms)
+        return even, advance(terms[1], even)
 
-    return lax.fori_loop(1, polynomial.degree, step, (block, gain * (image - centre * block)))[1]
+    terms = (block, gain * (image - centre * block))
+    filtered = lax.fori_loop(0, polynomial.degree // 2, step, terms)[1]
+    # A value far outside all that the basis has seen can overflow. The plain product finds it.
+    return jnp.where(jnp.isfinite(column_norms(filtered)), filtered, image)

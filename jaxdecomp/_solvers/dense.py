@@ -5,7 +5,7 @@ from jax import Array
 
 from jaxdecomp._numerics.full import full_eigh, full_svd
 from jaxdecomp._numerics.pairs import Pairs
-from jaxdecomp._numerics.products import column_norms, inner, matmul
+from jaxdecomp._numerics.products import column_maxima, column_norms, inner, matmul
 from jaxdecomp._solvers.problem import FLOOR, Problem
 
 
@@ -27,7 +27,7 @@ def finish_direct(
     problem: Problem, matrix: Array, left: Array | None, values: Array, right: Array
 ) -> Pairs:
     """The first k of a full, ordered set of pairs, checked against `matrix`."""
-    k, norm = problem.k, jnp.max(jnp.abs(values))
+    k, norm = problem.k, column_maxima(jnp.abs(values))
     kept, vectors = values[:k].astype(matrix.dtype), right[:, :k]
     residuals = column_norms(matmul(matrix, vectors) - (vectors if left is None else left) * kept)
     if left is not None:

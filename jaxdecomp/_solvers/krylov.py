@@ -32,6 +32,8 @@ from jaxdecomp._solvers.problem import Problem
 _MAX_FLOOR = 64.0
 # Each restart rounds the kept columns again, so they are rebuilt this often.
 _REBUILD_EVERY = 8
+# The spectrum is taken to end within this many residuals of the farthest Ritz value.
+_REACH = 1.5
 
 
 class Plan(NamedTuple):
@@ -42,6 +44,16 @@ class Plan(NamedTuple):
     size: int  # columns of the basis
     filtered: bool = False
     audited: bool = True  # not needed by a random block of k or more, which misses no copy
+
+    @property
+    def replaces_basis(self) -> bool:
+        """A basis of one block is subspace iteration. It serves the top of a semidefinite matrix."""
+        return self.size == self.block
+
+    @property
+    def room(self) -> int:
+        """Blocks to add per cycle."""
+        return 1 if self.replaces_basis else (self.size - self.keep) // self.block
 
 
 class _State(NamedTuple):
@@ -80,6 +92,8 @@ def _first_state(problem: Problem, plan: Plan) -> _State:
     if problem.start is None:
         block = noise(seed, (len(basis.right), plan.block), basis.right.dtype)
         steps = plan.size // plan.block
+        if plan.replaces_basis:  # a power step makes the first Ritz values worth having
+            block = problem.operator.matmul(block)
     else:
         block, steps = fill_block(problem.start, plan.block, seed), plan.keep // plan.block
     left = None if basis.left is None else basis.left[:, :k]
@@ -102,7 +116,7 @@ def _first_state(problem: Problem, plan: Plan) -> _State:
 
 def _grow(problem: Problem, plan: Plan, state: _State) -> tuple[Basis, Array, Array]:
     """The basis after this cycle's steps, its filled columns, and the products spent."""
-    kept = jnp.where(state.cycle == 0, 0, plan.keep // plan.block).astype(jnp.int32)
+    kept = jnp.where(state.cycle == 0, 0, plan.size // plan.block - plan.room).astype(jnp.int32)
     first = jnp.where(state.rebuild, 0, kept)
     Carry = tuple[Basis, tuple[Array, Array]]
 
@@ -134,7 +148,8 @@ def _cycle(problem: Problem, plan: Plan, state: _State) -> _State:
     residuals = residual_norms(values, vectors)
     norm = jnp.maximum(state.best.norm, jnp.max(jnp.abs(values)))
     direction = side(values[-1], problem.which)
-    far = jnp.minimum(state.far, direction * values[-1] - residuals[-1])
+    far = jnp.minimum(state.far, direction * values[-1] - _REACH * residuals[-1])
+    far = jnp.zeros_like(far) if plan.replaces_basis else far
     values, residuals = values[:-1], residuals[:-1]
     vectors = jax.tree.map(lambda columns: columns[:, :-1], vectors)
 
@@ -152,25 +167,15 @@ def _cycle(problem: Problem, plan: Plan, state: _State) -> _State:
     near_floor = jnp.all(residuals[:k] <= problem.allowance(values[:k], norm, _MAX_FLOOR))
     stalled = active & near_floor & (excess > 0.9 * state.excess)
 
-    # Go on from the wanted pairs with the largest residuals, in which rounding matters least,
-    # and then from the first other pairs that have not converged.
-    rank = jnp.arange(plan.keep, dtype=norm.dtype)
-    urgency = jnp.where(ratios > 1, jnp.where(rank < k, residuals, -rank), -plan.keep - rank)
-    chosen = lax.top_k(urgency, plan.block)[1]
-
     polynomial = state.polynomial
     if plan.filtered:
-        polynomial = design_filter(values, k, direction * far, state.cycle, active)
+        polynomial = design_filter(
+            values, residuals[:k], ratios[:k], direction * far, state.cycle, active
+        )
 
-    # Add only as many blocks as are needed if convergence speeds up to twice its last rate. The
-    # first cycles are slow while pairs are still being found, so they say little about it.
-    room = (plan.size - plan.keep) // plan.block
-    rate = 2 * jnp.log(state.excess / excess) / state.steps.astype(norm.dtype)
-    rate = jnp.where(cycle <= 3, jnp.maximum(rate, 1.5), rate)
-    needed = jnp.where(rate > 0, jnp.clip(jnp.ceil(jnp.log(excess) / rate), 1, room), room)
     return _State(
         basis=store(basis, vectors, 0),
-        source=(vectors.right[:, chosen], vectors.returned[:, chosen]),
+        source=_next_source(plan, k, vectors, residuals, ratios),
         polynomial=polynomial,
         best=select(state.active, found, state.best),
         far=far,
@@ -178,9 +183,34 @@ def _cycle(problem: Problem, plan: Plan, state: _State) -> _State:
         excess=excess,
         active=active,
         cycle=cycle,
-        steps=batch_max(jnp.where(active, needed, 1).astype(jnp.int32)),
+        steps=batch_max(jnp.where(active, _steps_needed(plan, state, excess), 1)),
         rebuild=batch_max(stalled) | (cycle % _REBUILD_EVERY == 0),
     )
+
+
+def _next_source(
+    plan: Plan, k: int, vectors: Basis, residuals: Array, ratios: Array
+) -> tuple[Array, Array]:
+    """The Ritz vectors to go on from, and their products.
+
+    First come the wanted pairs with the largest residuals, in which rounding matters least, and
+    then the first other pairs that have not converged.
+    """
+    if plan.keep == plan.block:
+        return vectors.right, vectors.returned
+    rank = jnp.arange(plan.keep, dtype=residuals.dtype)
+    urgency = jnp.where(ratios > 1, jnp.where(rank < k, residuals, -rank), -plan.keep - rank)
+    chosen = lax.top_k(urgency, plan.block)[1]
+    return vectors.right[:, chosen], vectors.returned[:, chosen]
+
+
+def _steps_needed(plan: Plan, state: _State, excess: Array) -> Array:
+    """The blocks that would finish the job if convergence sped up to twice its last rate."""
+    rate = 2 * jnp.log(state.excess / excess) / state.steps.astype(excess.dtype)
+    # The first cycles are slow while pairs are still being found, so they say little.
+    rate = jnp.where(state.cycle < 3, jnp.maximum(rate, 1.5), rate)
+    needed = jnp.clip(jnp.ceil(jnp.log(excess) / rate), 1, plan.room)
+    return jnp.where(rate > 0, needed, plan.room).astype(jnp.int32)
 
 
 def _audited(problem: Problem, plan: Plan, before: _State, state: _State) -> _State:
@@ -198,5 +228,5 @@ def _audited(problem: Problem, plan: Plan, before: _State, state: _State) -> _St
         polynomial=Filter.identity(state.far),
         best=best._replace(converged=best.converged & complete, matvecs=best.matvecs + matvecs),
         active=jnp.any(lacking != 0) & (state.cycle < problem.max_iter),
-        steps=jnp.int32((plan.size - plan.keep) // plan.block),
+        steps=jnp.int32(plan.room),
     )

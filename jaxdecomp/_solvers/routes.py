@@ -109,6 +109,10 @@ def _through_gram(task: Task, formed: bool, rescue: bool) -> Route:
     square = task._replace(shape=(short, short), hermitian=True)
     if formed:
         plan, rescue, _ = _fastest(square._replace(sharded=False))
+        block = 8 * math.ceil(task.k / 4)
+        if not task.warm and 6 * block <= short <= 200 and short >= 96:
+            # Products with so small a matrix cost less than the library calls of a Krylov basis.
+            plan, rescue = Plan(block, block, block, filtered=True, audited=False), True
     elif (plan := _plan(square)) is None:
         return Route()
     # Refinement starts from pairs that are known to be the leading ones, so it needs no audit.
@@ -134,13 +138,13 @@ def _plan(task: Task) -> Plan | None:
     elif task.warm and not filtered:
         candidates = [(max(k, 4), 2, max(3, 64 // max(k, 4)), False)]
     else:
-        candidates = [(8 * math.ceil(1.2 * k / 8), 2, 2, True)] if filtered else []
+        candidates = [(8 * math.ceil(1.5 * k / 8), 1, 1, True)] if filtered else []
         for block in (_narrow_block(task), 4):
             kept = math.ceil((1.125 * k + 6) / block)
             candidates += [] if task.warm else [(block, kept, max(8, kept), False)]
 
     for block, kept, added, filtered in candidates:
-        if (length - 1) // block < kept + 2:
+        if (length - 1) // block < kept + min(added, 2):
             continue
         added = min(added, max(2, 2 * length // (3 * block) - kept))
         quiet = (QUIET_EIGH if task.hermitian else QUIET_SVD) // block - kept

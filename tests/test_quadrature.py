@@ -1,0 +1,67 @@
+"""`lanczos` and `spectral_density`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import gaussian, hermitian, path_laplacian, with_eigenvalues
+from jax.test_util import check_grads
+
+import jaxdecomp as jd
+
+
+def test_tridiagonalises_also_at_breakdown(dtype):
+    n, atol = 30, 200 * np.finfo(dtype).eps
+    matrices = [np.eye(n), np.zeros((n, n)), np.diag(np.arange(n) / n), np.diag(np.arange(n) % 3)]
+    for a in [*matrices, with_eigenvalues(np.linspace(-1, 1, n), dtype)]:
+        for start in (np.eye(n)[4], gaussian(n)):
+            for scale in (1, 1e-25):
+                scaled = (scale * a).astype(dtype)
+                alpha, beta, q = jax.device_get(jd.lanczos(scaled, n, start=scale * start))
+                t = np.diag(alpha) + np.diag(beta, 1) + np.diag(beta, -1)
+                np.testing.assert_allclose(q.conj().T @ q, np.eye(n), atol=atol)
+                np.testing.assert_allclose(q.conj().T @ a @ q, t / scale, atol=atol)
+                np.testing.assert_allclose(q[:, 0], start / np.linalg.norm(start), atol=atol)
+
+
+def test_lanczos_derivatives(x64):
+    run = jax.jit(lambda a, start: tuple(jd.lanczos(hermitian(a), 4, start=start)))
+    a, start = gaussian((7, 7), np.complex128), gaussian(7, np.complex128, seed=1)
+    check_grads(run, (a, start), order=2, modes=("fwd", "rev"), eps=1e-6, atol=1e-4, rtol=1e-4)
+    at_breakdown = jax.grad(lambda a: sum(x.real.sum() for x in run(a, start)))(jnp.eye(7) + 0j)
+    assert np.isfinite(at_breakdown).all()
+
+
+def test_density_of_a_path():
+    density = jd.spectral_density(path_laplacian(4000), steps=40, probes=8)
+    assert density.weights.sum() == pytest.approx(1, abs=1e-5)
+    grid = np.linspace(0.7, 3.3, 9)
+    arcsine = 1 / (np.pi * np.sqrt(grid * (4 - grid)))
+    np.testing.assert_allclose(density.smooth(grid, 0.15), arcsine, rtol=0.1)
+
+
+def test_gradient_of_a_log_determinant():
+    @jax.jit
+    @jax.grad
+    def gradient(diagonal):  # random signs make the trace of a diagonal matrix exact
+        density = jd.spectral_density(jd.operator(lambda v: diagonal * v, 50), steps=12, probes=2)
+        return 50 * density.weights @ jnp.log(density.nodes)
+
+    for diagonal in (jnp.linspace(1, 2, 50), 2 * jnp.ones(50)):
+        np.testing.assert_allclose(gradient(diagonal), 1 / diagonal, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: jd.lanczos(np.eye(3), 4), "steps"),
+        (lambda: jd.lanczos(np.eye(3), 2, start=np.zeros(3)), "not zero"),
+        (lambda: jd.lanczos(np.eye(3), 2, start=np.ones(4)), "length 3"),
+        (lambda: jd.lanczos(np.tri(3), 2), "not Hermitian"),
+        (lambda: jd.spectral_density(np.eye(3), probes=0), "probes"),
+        (lambda: jd.spectral_density(np.ones((3, 4))), "square"),
+    ],
+)
+def test_misuse(call, words):
+    with pytest.raises(ValueError, match=words):
+        call()

@@ -1,0 +1,77 @@
+"""Whitening as a layer: ZCA, and PCA with `whiten=True`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import central_difference, gaussian, orthonormal, pairing, relative_error
+from jax.test_util import check_grads
+
+import jaxdecomp as jd
+
+
+def reference(x, eps=1e-5, weights=None):
+    x = np.asarray(x, np.float64)
+    w, v = np.linalg.eigh(np.cov(x.T, aweights=weights))
+    return (x - np.average(x, 0, weights)) @ (v / np.sqrt(np.abs(w) + eps)) @ v.T
+
+
+def isotropic(n, d):
+    """Rows whose covariance is exactly the identity."""
+    x = orthonormal(n, d)
+    return np.linalg.qr(x - x.mean(axis=0))[0] * np.sqrt(n - 1)
+
+
+@pytest.mark.parametrize("shape", [(300, 10), (10, 30)])
+def test_matches_the_formula(shape):
+    x = (gaussian(shape) * np.logspace(1, -3, shape[1])).astype(np.float32)
+    weights = np.random.default_rng(0).uniform(0.1, 1, len(x))
+    assert relative_error(jd.whiten(x, weights=weights), reference(x, 1e-5, weights)) < 1e-3
+
+
+def test_null_directions_come_out_as_zero():
+    x = (gaussian((300, 3)) @ gaussian((3, 10), seed=1)).astype(np.float32)
+    for data, eps in [(x, 0.0), (1e20 * x, 1e-5), (x + 1e3, 0.0)]:
+        covariance = np.cov(np.asarray(jd.whiten(data, eps=eps)).T)
+        np.testing.assert_allclose(np.linalg.eigvalsh(covariance), [0] * 7 + [1] * 3, atol=1e-4)
+
+
+def test_exact_derivatives_at_tied_variances_and_dead_channels(x64):
+    x = np.pad(isotropic(12, 3), ((0, 0), (0, 2)))
+    layer = jax.jit(lambda x, eps: jd.whiten(x, eps=eps))
+    check_grads(layer, (x, 0.1), order=2, modes=("fwd", "rev"), eps=1e-5)
+
+
+def test_whitened_pca_scores_at_tied_variances(x64):
+    x, probe, direction = isotropic(12, 3), gaussian((12, 12)), gaussian((12, 3), seed=1)
+
+    def loss(x):
+        scores = jd.pca(x, whiten=True).transform(x)
+        return jnp.sum(probe * (scores @ scores.T))
+
+    expected = central_difference(
+        lambda x: np.sum(probe * (reference(x, 0) @ reference(x, 0).T)), x, direction
+    )
+    assert pairing(jax.jit(jax.grad(loss))(x), direction) == pytest.approx(expected, rel=1e-6)
+
+
+def test_layer_trains_on_padded_rank_deficient_batches():
+    x = gaussian((4, 24, 3), np.float32) @ gaussian((3, 8), np.float32, seed=1)
+    mask = np.arange(24) < np.array([24, 17, 5, 0])[:, None]
+    target = np.where(mask, np.tanh(x[..., 0]), 0)
+    params = {"mix": jnp.eye(8).at[:, -2:].set(0), "read": jnp.zeros(8)}
+    optimizer = optax.adam(0.02)
+
+    def loss(params):
+        hidden = jnp.where(mask[..., None], x @ params["mix"], jnp.nan)
+        return jnp.mean((jd.whiten(hidden, weights=mask) @ params["read"] - target) ** 2)
+
+    def step(carry, _):
+        params, state = carry
+        value, gradient = jax.value_and_grad(loss)(params)
+        update, state = optimizer.update(gradient, state)
+        return (optax.apply_updates(params, update), state), value
+
+    losses = jax.lax.scan(step, (params, optimizer.init(params)), length=100)[1]
+    assert np.isfinite(losses).all() and losses[-1] < 0.5 * losses[0]
