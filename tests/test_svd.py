@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_triplets, gaussian, signed, spectrum, with_singular_values
+from helpers import assert_triplets, gaussian, member, signed, spectrum, with_singular_values
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -125,3 +125,10 @@ def test_iterative_routes_do_not_copy_the_matrix():
         a = jax.ShapeDtypeStruct(shape, jnp.float32)
         memory = jax.jit(solve, static_argnums=1).lower(a, 8).compile().memory_analysis()
         assert memory.temp_size_in_bytes < 4 * a.size / 4
+
+
+def test_hard_spectra_in_a_batch_of_small_gram_matrices():
+    a = np.stack([with_singular_values((300, N), s, np.float32) for s in SPECTRA.values()])
+    result = jax.jit(lambda a: jd.svd(a, 8))(a)
+    for i in range(len(a)):
+        assert_triplets(member(result, i), a[i])

@@ -87,10 +87,16 @@ def canonical_csr(a: Any) -> Any:
 
 
 def _from_scipy(a: Any) -> Sparse:
-    entries = canonical_csr(a).tocoo(copy=False)
-    rows, columns = jnp.asarray(entries.row, jnp.int32), jnp.asarray(entries.col, jnp.int32)
+    a = canonical_csr(a)
+    positions = scipy.sparse.csr_array(
+        (np.arange(a.nnz, dtype=np.int32), a.indices, a.indptr), a.shape
+    )
+    indices = (
+        jnp.asarray(x, jnp.int32) for x in (*positions.tocoo().coords, positions.tocsc().data)
+    )
+    data, rows, columns, order = _not_empty(as_array(a.data), *indices)
     size = int(a.shape[0]), int(a.shape[1])
-    return Sparse(*_not_empty(as_array(entries.data), rows, columns), size, True, True)
+    return Sparse(data, rows, columns, size, column_order=order, sorted_by_row=True, unique=True)
 
 
 def _from_jax_sparse(a: BCOO | BCSR) -> Sparse:

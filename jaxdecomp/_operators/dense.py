@@ -1,5 +1,8 @@
 """Operators that hold every entry."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,10 +11,11 @@ from jax import Array, lax
 from jaxdecomp._numerics.control import batch_max
 from jaxdecomp._numerics.products import adjoint, inner, matmul
 from jaxdecomp._numerics.pytree import pytree
+from jaxdecomp._numerics.rules import with_tangent
 from jaxdecomp._operators.base import Operator, Scaled
 
-_SLAB_LENGTH = 1024
-_PANEL_WIDTH = 192
+_SLAB_LENGTH = 2048
+_PANEL_WIDTH = 128
 
 
 @pytree
@@ -45,35 +49,49 @@ class Dense(Operator):
         return self.matrix
 
 
-def gram_matrix(operator: Scaled, in_slabs: bool) -> Array:
-    """Aᴴ A for a view of a `Dense` operator.
+def sum_over_slabs(f: Callable[[Any], Any], tree: Any, length: int, axis: int, size: int) -> Any:
+    """`f(tree)`, for an `f` that sums along one axis of the tree's matrices, `size` at a time.
 
-    In slabs, each piece is scaled and centred in the cache, so the matrix is never copied, and
-    only the lower triangle is computed. That pays on one CPU; slicing would gather shards.
+    Whatever `f` computes from the entries then stays in the cache, and no copy of the matrix is
+    made. That pays on one CPU. It would gather a sharded matrix.
     """
+    count, remainder = divmod(length, size)
+    if count < 2:
+        return f(tree)
+
+    @with_tangent(lambda along, *_: along(f))
+    def total(tree: Any) -> Any:
+        def part(start: Array | int, size: int) -> Any:
+            def cut(leaf: Array) -> Array:
+                broadcast = leaf.ndim < 2 or leaf.shape[axis] == 1
+                return leaf if broadcast else lax.dynamic_slice_in_dim(leaf, start, size, axis)
+
+            return f(jax.tree.map(cut, tree))
+
+        def add_slab(index: Array, sums: Any) -> Any:
+            return jax.tree.map(jnp.add, sums, part(index * size, size))
+
+        return lax.fori_loop(0, count, add_slab, part(length - remainder, remainder))
+
+    return total(tree)
+
+
+def gram_matrix(operator: Scaled, in_slabs: bool) -> Array:
+    """Aᴴ A for a view of a `Dense` operator. In slabs, only the lower triangle is computed."""
     length, width = operator.shape
     if not in_slabs or length < 2 * _SLAB_LENGTH:
         return _whole_gram(operator)
+    count = min(max(width // _PANEL_WIDTH, 1), 4)
 
-    axis = int(operator.flipped)
-    edges = np.linspace(0, width, min(max(width // _PANEL_WIDTH, 1), 4) + 1).astype(int)
-    panels = list(zip(edges[:-1], edges[1:], strict=True))
+    def lower_blocks(slab: Scaled) -> list[list[Array]]:
+        panels = jnp.array_split(slab.entries(), count, axis=1)
+        return [[inner(panels[i], panels[j]) for j in range(i + 1)] for i in range(count)]
 
-    def strips(start: Array | int, size: int) -> list[Array]:
-        def cut(leaf: Array) -> Array:
-            broadcast = leaf.ndim < 2 or leaf.shape[axis] == 1
-            return leaf if broadcast else lax.dynamic_slice_in_dim(leaf, start, size, axis)
-
-        slab = jax.tree.map(cut, operator).entries()
-        return [inner(slab[:, low:high], slab[:, :high]) for low, high in panels]
-
-    def add_slab(index: Array, total: list[Array]) -> list[Array]:
-        return jax.tree.map(jnp.add, total, strips(index * _SLAB_LENGTH, _SLAB_LENGTH))
-
-    count, remainder = divmod(length, _SLAB_LENGTH)
-    total = lax.fori_loop(0, count, add_slab, strips(length - remainder, remainder))
-    lower = jnp.concatenate([jnp.pad(s, ((0, 0), (0, width - s.shape[1]))) for s in total])
-    return jnp.where(jnp.tri(width, dtype=bool), lower, adjoint(lower))
+    lower = sum_over_slabs(lower_blocks, operator, length, int(operator.flipped), _SLAB_LENGTH)
+    indices = range(count)
+    return jnp.block(
+        [[lower[i][j] if j <= i else adjoint(lower[j][i]) for j in indices] for i in indices]
+    )
 
 
 def _whole_gram(operator: Scaled) -> Array:

@@ -29,6 +29,9 @@ class Sparse(Operator):
     rows: Array
     columns: Array
     size: tuple[int, int] = static()
+    # Permutations that sort the entries, where the host could find them; XLA sorts slowly.
+    row_order: Array | None = None
+    column_order: Array | None = None
     sorted_by_row: bool = static(default=False)
     unique: bool = static(default=False)  # no position is stored twice
 
@@ -45,7 +48,8 @@ class Sparse(Operator):
         return self.data.shape[:-1]
 
     def adjoint(self) -> "Sparse":
-        return Sparse(self.data.conj(), self.columns, self.rows, (self.size[1], self.size[0]))
+        size = self.size[1], self.size[0]
+        return Sparse(self.data.conj(), self.columns, self.rows, size, self.column_order)
 
     def matmul(self, block: Array) -> Array:
         terms = self.data[:, None] * _take(block, self.columns)
@@ -94,8 +98,10 @@ def _pack(matrix: Sparse) -> _Layout:
     row_count, stored = matrix.size[0], len(matrix.data)
     rows, columns, data = matrix.rows, matrix.columns, matrix.data
     if not matrix.sorted_by_row:
-        rows, order = lax.sort_key_val(rows, jnp.arange(stored, dtype=rows.dtype), is_stable=False)
-        columns, data = _take(columns, order), _take(data, order)
+        order = matrix.row_order
+        if order is None:
+            order = jnp.argsort(rows, stable=False)
+        rows, columns, data = (_take(x, order) for x in (rows, columns, data))
     width = min(math.ceil(1.2 * stored / row_count), _MAX_WIDTH)
     lengths = jnp.zeros(row_count, rows.dtype).at[rows].add(1)
     ends = jnp.cumsum(lengths, dtype=rows.dtype)

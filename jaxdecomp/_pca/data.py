@@ -11,7 +11,7 @@ from jax.experimental.sparse import JAXSparse
 
 from jaxdecomp._numerics.scaling import epsilon, power_of_two, reciprocal, root
 from jaxdecomp._operators.base import Operator
-from jaxdecomp._operators.centred import Centred, CentredDense, CentredImplicitly
+from jaxdecomp._operators.centred import Centred, CentredDense, CentredImplicitly, Elementwise
 from jaxdecomp._operators.convert import (
     as_array,
     as_numbers,
@@ -19,9 +19,11 @@ from jaxdecomp._operators.convert import (
     canonical_csr,
     working_dtype,
 )
-from jaxdecomp._operators.dense import Dense
+from jaxdecomp._operators.dense import Dense, sum_over_slabs
 from jaxdecomp._operators.sparse import Sparse
 from jaxdecomp._operators.survey import Status, first_fault
+
+_SLAB_ENTRIES = 2**18
 
 
 class Data(NamedTuple):
@@ -126,7 +128,7 @@ def bessel(concentration: Array) -> Array:
     return reciprocal(spare, spare > 4 * epsilon(spare.dtype))
 
 
-def summarize(data: Data, weights: Array | None, center: bool) -> Summary:
+def summarize(data: Data, weights: Array | None, center: bool, in_slabs: bool) -> Summary:
     """Statistics of one batch member. Rows of zero weight may hold anything."""
     (count, width), dtype = data.operator.shape, data.operator.dtype
     given = jnp.ones(count, jnp.finfo(dtype).dtype) if weights is None else weights
@@ -134,21 +136,25 @@ def summarize(data: Data, weights: Array | None, center: bool) -> Summary:
     w = given[:, None] / weight_unit
     per_weight = reciprocal(jnp.sum(w))
 
-    def average(centred: Centred, f: Any) -> Array:
-        sums = centred.column_sums(w, f)
-        return sums * per_weight.astype(sums.dtype)
+    def averages(centred: Centred, *functions: Elementwise) -> list[Array]:
+        def sums(rows: tuple[Centred, Array]) -> list[Array]:
+            return [rows[0].column_sums(rows[1], f) for f in functions]
+
+        slab = max(_SLAB_ENTRIES // width, 2) if in_slabs and isinstance(centred, Dense) else count
+        totals = sum_over_slabs(sums, (centred, w), count, 0, slab)
+        return [total * per_weight.astype(total.dtype) for total in totals]
 
     # Deviations from one of the rows are exact, and exactly zero in a constant column.
     zero = jnp.zeros((1, width), dtype)
     origin, origin_low = _typical_row(data, weights) if center else (zero, zero)
     centred = shifted(data, origin, origin_low, w > 0)
-    offset = average(centred, lambda z: z) if center else zero
-    spread = lax.stop_gradient(average(centred, jnp.abs))
+    offset, spread = averages(centred, lambda z: z, lambda z: jnp.abs(lax.stop_gradient(z)))
+    offset = offset if center else zero
     unit = power_of_two(spread)
     centred = dataclasses.replace(
         centred, offset=centred.offset + offset, column=(1 / unit).astype(dtype)
     )
-    variance = average(centred, lambda z: (z.conj() * z).real)
+    (variance,) = averages(centred, lambda z: (z.conj() * z).real)
     mean, mean_low = split_sum(origin, origin_low + offset)
     return Summary(
         deviations=dataclasses.replace(centred, row=root(w * per_weight).astype(dtype)),

@@ -24,7 +24,7 @@ from jaxdecomp._pca.moments import Moments
 from jaxdecomp._pca.result import PCAResult
 from jaxdecomp._results import SVDResult
 from jaxdecomp._solve import describe, may_fall_back, take_survey
-from jaxdecomp._solvers.routes import Route, Task, choose_route
+from jaxdecomp._solvers.routes import Route, Task, choose_route, uses_slabs
 from jaxdecomp._svd import METHODS, start_from_rows, triplets
 from jaxdecomp._transforms import compiled, is_traced, over_batch
 
@@ -200,7 +200,7 @@ def _fit_data(
     recipe: Recipe,
 ) -> PCAResult:
     def member(data: Data, weights: Array | None, start: Array | None) -> PCAResult:
-        summary = summarize(data, weights, recipe.center)
+        summary = summarize(data, weights, recipe.center, uses_slabs(task))
         found, scaling = decompose(summary, recipe.standardize, start, settings, task, route)
         noise = data_noise(summary.resolution[0], scaling, found._right)
         floor = (

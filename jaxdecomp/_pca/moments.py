@@ -90,7 +90,7 @@ def moments(x: Any, *, weights: Any = None) -> Moments:
 @compiled
 def _moments(data: Data, weights: Array | None, *, in_slabs: bool) -> tuple[Moments, Array]:
     def member(data: Data, weights: Array | None) -> tuple[Moments, Array]:
-        summary = summarize(data, weights, center=True)
+        summary = summarize(data, weights, center=True, in_slabs=in_slabs)
         deviations = summary.deviations
         if isinstance(deviations, Dense):
             spread = gram_matrix(Scaled(deviations, jnp.ones_like(summary.weight)), in_slabs)

@@ -13,7 +13,7 @@ from jaxdecomp._options import Settings, check_k, make_settings
 from jaxdecomp._pca.data import Data, as_data, as_weights, bessel, summarize
 from jaxdecomp._pca.fit import check_rows, data_noise, decompose
 from jaxdecomp._solve import describe
-from jaxdecomp._solvers.routes import Route, Task, choose_route
+from jaxdecomp._solvers.routes import Route, Task, choose_route, uses_slabs
 from jaxdecomp._transforms import compiled, is_traced, over_batch
 
 
@@ -55,7 +55,7 @@ def _whiten(
     def member(data: Data, weights: Array | None) -> tuple[Array, Array]:
         # For deviations Z = U S Vᴴ, Z (Zᴴ Z + eps)^(−1/2) is U g(S) Vᴴ with g(s) = s / √(s² + eps).
         # That never squares the condition number, as a route through C would.
-        summary = summarize(data, weights, center=True)
+        summary = summarize(data, weights, center=True, in_slabs=uses_slabs(task))
         found, scaling = decompose(summary, False, None, settings, task, route)
         softness = root(jnp.asarray(eps, found.S.dtype)) / scaling.size
         floor = 2 * rounding_floor(lax.stop_gradient(found.S[0]))

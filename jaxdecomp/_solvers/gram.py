@@ -71,16 +71,20 @@ def solve_gram(problem: Problem, plan: GramPlan, solve_square: Callable[[Problem
         jnp.int32(len(right)) if plan.formed else 2 * squared.matvecs
     )
 
+    dropped = None
+    if squared.dropped is not None and plan.refinement is None:  # both routes find every value
+        dropped = root(squared.dropped[0]), squared.dropped[1]
+
     def refine() -> Pairs:
         if plan.refinement is None:
             better = _solve_by_range(problem)
         else:
             start = jnp.where(resolved, right, 0)
             better = solve_krylov(dataclasses.replace(problem, start=start), plan.refinement)
-        return better._replace(matvecs=better.matvecs + matvecs, dropped=None)
+        return better._replace(matvecs=better.matvecs + matvecs, dropped=dropped and better.dropped)
 
     # `left` stays out of the branch, so that it is never computed unless it is used.
-    quick = Pairs(values, right, jnp.zeros_like(left), residuals, trusted, norm, matvecs)
+    quick = Pairs(values, right, jnp.zeros_like(left), residuals, trusted, norm, matvecs, dropped)
     refined = problem.usable & squared.converged & ~trusted
     pairs = when(refined, refine, quick)
     assert pairs.left is not None

@@ -1,0 +1,128 @@
+"""A scikit-learn estimator around `jaxdecomp.pca`. It needs the `sklearn` extra."""
+
+import numbers
+from typing import Any, Self
+
+import jax
+import numpy as np
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import check_array, check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+import jaxdecomp as jd
+
+_INPUT: dict[str, Any] = {"accept_sparse": ["csr", "csc"], "dtype": [np.float64, np.float32]}
+_FITTED = (
+    "components",
+    "explained_variance",
+    "explained_variance_ratio",
+    "singular_values",
+    "mean",
+    "scale",
+)
+
+
+class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """PCA of `(n_samples, n_features)` data, dense or sparse, with NumPy results.
+
+    As in scikit-learn, float32 data is computed in float32 and all else in float64, whatever
+    JAX's x64 setting is. `n_components` is `pca`'s `k`, and the other parameters are its own.
+
+    Attributes:
+        components_, explained_variance_, explained_variance_ratio_, singular_values_, mean_,
+            scale_: as in `PCAResult`.
+        n_components_, n_samples_seen_, n_features_in_, feature_names_in_: as in scikit-learn.
+
+    >>> from jaxdecomp.sklearn import PCA
+    >>> PCA(2).fit_transform(np.random.default_rng(0).normal(size=(20, 5))).shape
+    (20, 2)
+    """
+
+    def __init__(
+        self,
+        n_components: int | float | None = None,
+        *,
+        standardize: bool = False,
+        whiten: bool = False,
+        method: str = "auto",
+        tol: float | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self.n_components = n_components
+        self.standardize = standardize
+        self.whiten = whiten
+        self.method = method
+        self.tol = tol
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Fit to `X` alone, forgetting all earlier data."""
+        X = validate_data(self, X, ensure_min_samples=2, **_INPUT)
+        with _precision_of(X):
+            self._solve(X, self.n_components)
+            # Keeping the moments lets `partial_fit` go on, where they are no larger than the data.
+            self._moments = jax.device_get(jd.moments(X)) if X.shape[1] ** 2 <= X.size else None
+        self.n_samples_seen_ = X.shape[0]
+        return self
+
+    def partial_fit(self, X: Any, y: Any = None) -> Self:
+        """Add the rows of `X`. The result is that of `fit` on all rows so far, in O(d²) memory."""
+        first = not hasattr(self, "_moments")
+        if not first and self._moments is None:
+            raise ValueError(
+                "fit keeps no covariance when that would be larger than the data, so partial_fit "
+                "cannot go on from it; use partial_fit for every batch"
+            )
+        X = validate_data(self, X, reset=first, ensure_min_samples=2 if first else 1, **_INPUT)
+        X = X if first else X.astype(self.mean_.dtype, copy=False)
+        with _precision_of(X):
+            moments = jd.moments(X) if first else self._moments.merge(jd.moments(X))
+            seen = X.shape[0] + (0 if first else self.n_samples_seen_)
+            k = min(seen, X.shape[1]) if self.n_components is None else self.n_components
+            self._solve(moments, k)
+        self._moments, self.n_samples_seen_ = jax.device_get(moments), seen
+        return self
+
+    def _solve(self, data: Any, k: int | float | None) -> None:
+        seed = 0 if self.random_state is None else self.random_state
+        if not isinstance(seed, numbers.Integral):
+            seed = check_random_state(seed).randint(2**31)
+        model = jd.pca(
+            data,
+            k,
+            standardize=self.standardize,
+            whiten=self.whiten,
+            method=self.method,
+            tol=self.tol,
+            key=jax.random.key(int(seed)),
+        )
+        self._model = jax.device_get(model)
+        for name in _FITTED:
+            setattr(self, f"{name}_", np.array(getattr(model, name)))
+        self.n_components_ = self._n_features_out = len(model.components)
+
+    def transform(self, X: Any) -> np.ndarray:
+        """The scores of `X`, `(n_samples, n_components)`."""
+        check_is_fitted(self)
+        X = validate_data(self, X, reset=False, **_INPUT)
+        with _precision_of(X, self.mean_):
+            return np.array(self._model.transform(X))
+
+    def inverse_transform(self, X: Any) -> np.ndarray:
+        """The rows that have the scores `X`, `(n_samples, n_features)`."""
+        check_is_fitted(self)
+        X = check_array(X, **_INPUT)
+        with _precision_of(X, self.mean_):
+            return np.array(self._model.inverse_transform(X))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    mean_: np.ndarray
+
+
+def _precision_of(*arrays: Any) -> Any:
+    return jax.enable_x64(any(array.dtype == np.float64 for array in arrays))

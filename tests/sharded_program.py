@@ -1,0 +1,109 @@
+"""Run by `test_sharding.py` in processes of its own, since devices are fixed at start-up."""
+
+import contextlib
+import math
+import re
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from helpers import gaussian, hermitian, relative_error
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import jaxdecomp as jd
+
+TALL, SQUARE = gaussian((1024, 24), np.float32), hermitian(gaussian((256, 256), np.float32))
+
+
+def truncated(a, k=3):
+    u, s, vh = np.linalg.svd(a.astype(float), full_matrices=False)
+    return (u[..., :k] * s[..., None, :k]) @ vh[..., :k, :]
+
+
+def svd(a, solve=jd.svd, **options):
+    result = solve(a, 3, **options)
+    return result.U, result.reconstruct()
+
+
+def eigh(a):
+    result = jd.eigh(a, 3, which="magnitude")
+    return result.eigenvectors, result.reconstruct()
+
+
+def pca(x, summarize=lambda x: x):
+    model = jd.pca(summarize(x), 3)
+    scores = model.transform(x)
+    return scores, model.inverse_transform(scores)
+
+
+def centred_truncated(x):
+    return truncated(x - x.mean(axis=0)) + x.mean(axis=0)
+
+
+# Each call returns a long factor and a rank-3 fit, for which the last entry is the reference.
+CASES = {
+    "tall svd": (svd, TALL, truncated),
+    "wide svd": (svd, SQUARE[:160], truncated),
+    "sketch": (lambda a: svd(a, jd.randomized_svd, n_iter=1, oversample=21), TALL, truncated),
+    "eigh": (eigh, SQUARE, truncated),
+    "pca": (pca, TALL, centred_truncated),
+    "moments": (lambda x: pca(x, jd.moments), TALL, centred_truncated),
+    "batch": (svd, TALL.reshape(32, 32, 24), truncated),
+    "vmap": (jax.vmap(svd), TALL.reshape(32, 32, 24), truncated),
+}
+
+
+def largest_gather(program):
+    shapes = re.findall(r"\[([\d,]+)\]\S* all-gather(?:-start)?\(", program)
+    return max((math.prod(map(int, shape.split(","))) for shape in shapes), default=0)
+
+
+def check(name, mesh):
+    call, a, reference = CASES[name]
+    rows = NamedSharding(mesh, PartitionSpec("rows"))
+
+    def loss(a):
+        factor, fit = call(a)
+        return jnp.sum(fit**3), (factor, fit)
+
+    def local(x):
+        return np.asarray(x.addressable_shards[0].data), x.addressable_shards[0].index
+
+    sharded = jax.make_array_from_callback(a.shape, rows, a.__getitem__)
+    compiled = jax.jit(jax.grad(loss, has_aux=True)).lower(sharded).compile()
+    gradient, (factor, fit) = compiled(sharded)
+    assert largest_gather(compiled.as_text()) < a.size / 8, name
+    assert factor.sharding.is_equivalent_to(rows, factor.ndim), name
+    assert not gradient.is_fully_replicated, name
+    part, index = local(fit)
+    assert relative_error(part, reference(a)[index]) < 1e-3, name
+
+    part, index = local(gradient)
+    direction = np.zeros(a.shape)
+    direction[index] = part
+    direction = (
+        1e-5 * (hermitian(direction) if name == "eigh" else direction) / np.linalg.norm(part)
+    )
+    slope = np.sum(reference(a + direction) ** 3 - reference(a - direction) ** 3) / 2e-5
+    assert abs(slope / np.linalg.norm(part) - 1) < 2e-3, name
+    print("ok", name)
+
+
+if __name__ == "__main__":
+    kind, names = AxisType[sys.argv[1]], list(CASES)
+    if len(sys.argv) > 2:
+        jax.distributed.initialize(
+            sys.argv[2], 2, int(sys.argv[3]), coordinator_bind_address=sys.argv[2]
+        )
+        names = ["tall svd", "eigh", "pca"]
+    else:
+        jax.config.update("jax_num_cpu_devices", 4)
+    mesh = jax.make_mesh((jax.device_count(),), ("rows",), axis_types=(kind,))
+    with jax.set_mesh(mesh) if kind == AxisType.Explicit else contextlib.nullcontext():
+        for name in names:
+            check(name, mesh)
+        rows = NamedSharding(mesh, PartitionSpec("rows"))
+        assert jd.svd(
+            jax.make_array_from_callback(TALL.shape, rows, TALL.__getitem__), 3
+        ).info.converged

@@ -1,0 +1,82 @@
+"""The command line, the scikit-learn estimator and the plots."""
+
+import re
+
+import jax
+import matplotlib
+import numpy as np
+import pytest
+from helpers import gaussian
+from sklearn import datasets, decomposition
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import check_estimator
+
+import jaxdecomp as jd
+from jaxdecomp import plot
+from jaxdecomp.__main__ import main
+from jaxdecomp.sklearn import PCA
+
+matplotlib.use("agg")
+WINE, CULTIVAR = datasets.load_wine(return_X_y=True, as_frame=True)
+
+
+def test_command_line(tmp_path, capsys):
+    np.save(tmp_path / "a.npy", gaussian((30, 12)))
+    main([str(tmp_path / "a.npy"), "-k", "2"])
+    errors = re.findall(r"by (\S+)", capsys.readouterr().out)
+    assert len(errors) == 6 and max(map(float, errors)) < 1e-4
+
+
+def test_command_line_errors_take_one_line(tmp_path):
+    (tmp_path / "text.npy").write_text("1, 2")
+    (tmp_path / "empty.npy").touch()
+    np.save(tmp_path / "vector.npy", np.ones(3))
+    np.save(tmp_path / "nan.npy", np.full((30, 12), np.nan))
+    for name in ("missing", "text", "empty", "vector", "nan"):
+        with pytest.raises(SystemExit, match=f"{name}.npy") as stopped:
+            main([str(tmp_path / f"{name}.npy"), "-k", "2"])
+        assert "\n" not in stopped.value.code
+
+
+def test_estimator_passes_the_checks_of_scikit_learn():
+    outcomes = check_estimator(PCA(), on_skip=None)
+    assert sum(outcome["status"] == "passed" for outcome in outcomes) > 40
+
+
+def test_estimator_in_a_pipeline():
+    pipeline = make_pipeline(PCA(3, standardize=True), LogisticRegression())
+    pipeline.set_output(transform="pandas").fit(WINE, CULTIVAR)
+    assert pipeline.score(WINE, CULTIVAR) > 0.95
+    assert list(pipeline[0].transform(WINE).columns) == ["pca0", "pca1", "pca2"]
+    assert not jax.config.jax_enable_x64
+
+
+def test_partial_fit_equals_one_fit():
+    x = datasets.load_digits().data[:1500]
+    expected = decomposition.PCA(10, svd_solver="full").fit(x)
+    streamed, continued = PCA(10).partial_fit(x[:500]), PCA(10).fit(x[:500])
+    for model in (streamed, continued):
+        model.partial_fit(x[500:1000]).partial_fit(x[1000:])
+        np.testing.assert_allclose(model.components_, expected.components_, atol=1e-9)
+        round_trip = model.inverse_transform(model.transform(x))
+        np.testing.assert_allclose(
+            round_trip, expected.inverse_transform(expected.transform(x)), atol=1e-8
+        )
+
+
+def test_plots_draw_their_data_on_the_given_axes():
+    model = jd.pca(WINE, 4, standardize=True)
+    axes = matplotlib.figure.Figure().subplots(5)
+    assert plot.scree(model, ax=axes[0]) is axes[0]
+    np.testing.assert_allclose(axes[0].lines[0].get_ydata()[-1], 0.736, atol=1e-3)
+    assert plot.scores(model, WINE, components=(1, 2), ax=axes[1]) is axes[1]
+    np.testing.assert_allclose(axes[1].collections[0].get_offsets(), model.transform(WINE)[:, 1:3])
+    assert plot.biplot(model, WINE, groups=CULTIVAR, ax=axes[2]) is axes[2]
+    assert "color_intensity" in [text.get_text() for text in axes[2].texts]
+    assert plot.spectrum(model, ax=axes[3]) is axes[3]
+    np.testing.assert_allclose(axes[3].lines[0].get_ydata(), model.singular_values)
+    assert plot.density(jd.spectral_density(np.corrcoef(WINE.T)), ax=axes[4]) is axes[4]
+    assert np.trapezoid(*axes[4].lines[0].get_data()[::-1]) == pytest.approx(1, abs=1e-3)
+    with pytest.raises(ValueError, match="one batch member"):
+        plot.scree(jax.tree.map(lambda x: x[None], model))
