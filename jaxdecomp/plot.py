@@ -1,4 +1,4 @@
-"""Plots of results. They need the `plot` extra. Each draws on `ax`, or a new one, and returns it."""
+"""Plots of results, from the `plot` extra. Each draws on `ax`, or a new one, and returns it."""
 
 from collections.abc import Sequence
 from typing import Any

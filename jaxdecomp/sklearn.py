@@ -38,6 +38,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     (20, 2)
     """
 
+    mean_: np.ndarray
+
     def __init__(
         self,
         n_components: int | float | None = None,
@@ -61,7 +63,9 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         with _precision_of(X):
             self._solve(X, self.n_components)
             # Keeping the moments lets `partial_fit` go on, where they are no larger than the data.
-            self._moments = jax.device_get(jd.moments(X)) if X.shape[1] ** 2 <= X.size else None
+            self._moments: Any = (
+                jax.device_get(jd.moments(X)) if X.shape[1] ** 2 <= X.size else None
+            )
         self.n_samples_seen_ = X.shape[0]
         return self
 
@@ -120,8 +124,6 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         tags.input_tags.sparse = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
-
-    mean_: np.ndarray
 
 
 def _precision_of(*arrays: Any) -> Any:

@@ -1,5 +1,7 @@
 """Matrix-free input."""
 
+from functools import partial
+
 import chex
 import equinox as eqx
 import flax.linen as nn
@@ -108,7 +110,7 @@ def test_new_values_do_not_compile_again_and_are_not_stale():
         assert top(second, 3.0) == pytest.approx(41)
     assert not compiled
     for factor in (1.0, 2.0):  # constants of a nested jit are part of its code
-        nested = jd.operator(jax.jit(lambda v, d=factor * np.arange(20.0): d * v), 20)
+        nested = jd.operator(jax.jit(partial(jnp.multiply, factor * np.arange(20.0))), 20)
         assert jd.eigh(nested, 1).eigenvalues[0] == pytest.approx(19 * factor)
 
 

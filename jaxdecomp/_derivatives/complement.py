@@ -6,7 +6,7 @@ cut, and then the least-norm solution is returned. A solve that fails returns Na
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -78,7 +78,8 @@ def solve_singular(solved: Solved, rhs_left: Array, rhs_right: Array) -> tuple[A
         return jnp.any(tied_part != 0, axis=0), (solution, tied_part)
 
     sides = jnp.stack([c + returned, c - returned])
-    _, (solutions, tied_parts) = lax.scan(one_side, jnp.ones(len(inverse), bool), sides)
+    found: Any = lax.scan(one_side, jnp.ones(len(inverse), bool), sides)
+    _, (solutions, tied_parts) = found
     y = solutions[0] + tied_parts[1] / 4
     image = project_out(left, operator.matmul(y - tied_parts[0] / 2))
     return b + image * inverse.astype(dtype), y

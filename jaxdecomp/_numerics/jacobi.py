@@ -47,16 +47,17 @@ def jacobi_eigh(matrices: Array) -> tuple[Array, Array]:
 
     upper, turns, _ = lax.while_loop(unfinished, one_round, (upper, turns, jnp.int32(0)))
     values = [upper[i, i] * scale for i in range(n)]
-    ranks = [
-        sum(values[j] <= values[i] if j < i else values[j] < values[i] for j in range(n))
+    ahead = [
+        [values[j] <= values[i] if j < i else values[j] < values[i] for j in range(n)]
         for i in range(n)
     ]
+    ranks = [sum(flags, jnp.int32(0)) for flags in ahead]
 
     def in_order(row: list[Array]) -> Array:
-        place = jnp.arange(n)
-        return sum(
-            jnp.where(r[:, None] == place, x[:, None], 0) for r, x in zip(ranks, row, strict=True)
-        )  # type: ignore
+        terms = [
+            jnp.where(ranks[i][:, None] == jnp.arange(n), row[i][:, None], 0) for i in range(n)
+        ]
+        return sum(terms[1:], terms[0])
 
     vectors = [in_order([turns[i, j] for j in range(n)]) for i in range(n)]
     return in_order(values), jnp.stack(vectors, axis=1)

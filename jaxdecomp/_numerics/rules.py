@@ -33,6 +33,7 @@ def with_tangent(rule: Callable[..., Any]) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
         @functools.wraps(function)
         def ruled(*arguments: Any) -> Any:
+            inputs: Any
             leaves, inputs = jax.tree.flatten(arguments)
             outputs: Any = None
 

@@ -38,8 +38,8 @@ def as_numbers(x: Any) -> Array | np.ndarray:
             return array.astype(np.float64)
         except (TypeError, ValueError):
             pass
-    columns = getattr(getattr(x, "dtypes", None), "items", tuple)()
-    names = [name for name, dtype in columns if dtype.kind not in "biufc"]
+    dtypes = dict(getattr(x, "dtypes", {})) if array.ndim == 2 else {}  # of a data frame
+    names = [name for name, dtype in dtypes.items() if dtype.kind not in "biufc"]
     culprit = f"columns {names} hold" if names else f"this {type(x).__name__} holds"
     raise TypeError(
         f"the input must be numbers, but {culprit} text, missing values or other objects; "
@@ -104,9 +104,11 @@ def _from_jax_sparse(a: BCOO | BCSR) -> Sparse:
         raise ValueError(f"expected a matrix, but got a sparse array of shape {a.shape}")
     entries = a.to_bcoo() if isinstance(a, BCSR) else a
     if entries.n_sparse != 2 or entries.n_dense:
-        entries = entries.update_layout(n_batch=a.ndim - 2, n_dense=0, on_inefficient=None)
+        layout: dict[str, Any] = {"n_batch": a.ndim - 2, "n_dense": 0, "on_inefficient": None}
+        entries = entries.update_layout(**layout)
     in_order = isinstance(a, BCSR) and not a.n_dense
-    return Sparse(*_coordinates(entries), (a.shape[-2], a.shape[-1]), sorted_by_row=in_order)
+    data, rows, columns = _coordinates(entries)
+    return Sparse(data, rows, columns, (a.shape[-2], a.shape[-1]), sorted_by_row=in_order)
 
 
 @jax.jit

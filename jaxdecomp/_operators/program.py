@@ -44,7 +44,8 @@ def trace(function: Callable[[Any], Any], example: Any) -> tuple[Program, Any]:
 
     def hoist(atom: Any) -> Any:
         """Python floats are traced as literals, but they are parameters like any array."""
-        if not isinstance(atom, core.Literal) or not jnp.issubdtype(atom.aval.dtype, jnp.inexact):
+        is_literal: bool = isinstance(atom, core.Literal)
+        if not is_literal or not jnp.issubdtype(atom.aval.dtype, jnp.inexact):
             return atom
         variable = core.Var(atom.aval)
         closure[variable] = atom.val
@@ -66,10 +67,9 @@ def trace(function: Callable[[Any], Any], example: Any) -> tuple[Program, Any]:
 
 def _fingerprint(item: Any) -> Hashable:
     """A value that is equal for two jaxprs, or parameters in them, only if they act alike."""
-    if isinstance(item, core.Jaxpr | core.ClosedJaxpr):
-        return _jaxpr_fingerprint(getattr(item, "jaxpr", item)), tuple(
-            id(constant) for constant in getattr(item, "consts", ())
-        )
+    if hasattr(item, "eqns"):  # a jaxpr, with or without constants
+        constants = tuple(id(constant) for constant in getattr(item, "consts", ()))
+        return _jaxpr_fingerprint(getattr(item, "jaxpr", item)), constants
     if isinstance(item, tuple | list):
         return tuple(_fingerprint(part) for part in item)
     if isinstance(item, linear_util.WrappedFun):

@@ -78,6 +78,7 @@ def pca(
     check_choice("method", method, METHODS)
     recipe = Recipe(bool(center), bool(standardize), bool(whiten))
     rows = init.components if isinstance(init, PCAResult) else init
+    fit: Callable[..., PCAResult]
     if isinstance(x, Moments):
         if weights is not None:
             raise ValueError("moments have no rows to weight; pass weights to moments(x) instead")

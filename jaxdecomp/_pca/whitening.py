@@ -50,7 +50,13 @@ def whiten(x: Any, *, weights: Any = None, eps: ArrayLike = 1e-5) -> Array:
 
 @compiled
 def _whiten(
-    data: Data, weights: Array | None, eps: Array, settings: Settings, *, task: Task, route: Route
+    data: Data,
+    weights: Array | None,
+    eps: ArrayLike,
+    settings: Settings,
+    *,
+    task: Task,
+    route: Route,
 ) -> tuple[Array, Array]:
     def member(data: Data, weights: Array | None) -> tuple[Array, Array]:
         # For deviations Z = U S Vᴴ, Z (Zᴴ Z + eps)^(−1/2) is U g(S) Vᴴ with g(s) = s / √(s² + eps).

@@ -47,7 +47,7 @@ class Plan(NamedTuple):
 
     @property
     def replaces_basis(self) -> bool:
-        """A basis of one block is subspace iteration. It serves the top of a semidefinite matrix."""
+        """A basis of one block is subspace iteration, for the top of a semidefinite matrix."""
         return self.size == self.block
 
     @property
