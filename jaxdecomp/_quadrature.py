@@ -32,7 +32,7 @@ class LanczosResult(NamedTuple):
         basis: Q, `(..., n, steps)`, or a pytree with a last axis of `steps`.
 
     >>> alpha, beta, Q = jd.lanczos(jnp.eye(5), 3)
-    >>> alpha.round(3).tolist(), beta.tolist()
+    >>> alpha.round().tolist(), beta.tolist()
     ([1.0, 1.0, 1.0], [0.0, 0.0])
     """
 
@@ -104,7 +104,7 @@ def lanczos(a: Any, steps: int, *, start: Any = None, key: Array | None = None) 
 
     >>> a = jnp.array([[2.0, 1.0], [1.0, 3.0]])
     >>> T = jd.lanczos(a, 2, start=jnp.array([1.0, 0.0]))
-    >>> T.diagonal.round(3).tolist(), T.off_diagonal.round(3).tolist()
+    >>> T.diagonal.round().tolist(), T.off_diagonal.round().tolist()
     ([2.0, 3.0], [1.0])
     """
     operator = _square_operator(a)

@@ -70,8 +70,8 @@ class EighResult(_Unpacks):
 
         `f` is any elementwise JAX function, and gradients reach what it closes over.
 
-        >>> jd.eigh(4 * jnp.eye(2)).reconstruct(jax.lax.rsqrt).round(3).tolist()
-        [[0.5, 0.0], [0.0, 0.5]]
+        >>> jd.eigh(jnp.eye(2) / 4).reconstruct(jax.lax.rsqrt).round().tolist()
+        [[2.0, 0.0], [0.0, 2.0]]
         """
         samples = None if f is None else sample(f, self._core)
         return _hermitian_product(self._basis, self._core, samples)

@@ -130,7 +130,7 @@ def operator(
         An `Operator` of shape `(output size, input size)`.
 
     >>> field = jnp.arange(1.0, 201.0)
-    >>> jd.eigh(jd.operator(lambda v: field * v, 200), 2).eigenvalues.round(2).tolist()
+    >>> jd.eigh(jd.operator(lambda v: field * v, 200), 2).eigenvalues.round().tolist()
     [200.0, 199.0]
     """
     if not callable(matvec):

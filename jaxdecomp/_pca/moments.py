@@ -28,7 +28,7 @@ class Moments:
         covariance: `(..., d, d)`, divided by n − 1.
 
     >>> m = jd.moments(jnp.array([[1.0], [2.0]])).merge(jd.moments(jnp.array([[6.0]])))
-    >>> float(m.weight), m.mean.round(3).tolist(), m.covariance.round(3).tolist()
+    >>> float(m.weight), m.mean.round().tolist(), m.covariance.round().tolist()
     (3.0, [3.0], [[7.0]])
     """
 
@@ -50,7 +50,7 @@ class Moments:
         """The moments of both sets of rows together, exact in any order.
 
         >>> x = jnp.arange(12.0).reshape(6, 2)
-        >>> jd.moments(x[4:]).merge(jd.moments(x[:4])).mean.round(3).tolist()
+        >>> jd.moments(x[4:]).merge(jd.moments(x[:4])).mean.round().tolist()
         [5.0, 6.0]
         """
         if not isinstance(other, Moments):

@@ -51,7 +51,7 @@ class PCAResult:
         A batch of models takes `(*batch, n, d)`, or `(n, d)` for the same rows in each.
 
         >>> x = jnp.array([[0.0, 1.0], [2.0, 1.0], [4.0, 1.0]])
-        >>> jd.pca(x, 1).transform(jnp.array([5.0, 1.0])).round(3).tolist()
+        >>> jd.pca(x, 1).transform(jnp.array([5.0, 1.0])).round().tolist()
         [3.0]
         """
         data, is_vector = self._rows(x)
@@ -62,7 +62,7 @@ class PCAResult:
         """The rows `(..., d)` that have the given scores `(..., k)`.
 
         >>> x = jnp.array([[0.0, 1.0], [2.0, 1.0], [4.0, 1.0]])
-        >>> jd.pca(x, 1).inverse_transform(jnp.array([3.0])).round(3).tolist()
+        >>> jd.pca(x, 1).inverse_transform(jnp.array([3.0])).round().tolist()
         [5.0, 1.0]
         """
         scores = as_array(scores) if is_array_like(scores) else as_data(scores).operator

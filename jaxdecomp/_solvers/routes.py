@@ -1,4 +1,7 @@
-"""Which solver runs, and with what sizes. Every choice here depends on shapes alone."""
+"""Which solver runs, and with what sizes. Every choice here depends on shapes alone.
+
+The thresholds come from the benchmark's sweep, on a CPU.
+"""
 
 import dataclasses
 import math
@@ -81,7 +84,9 @@ def _fastest(task: Task) -> Route:
     if not task.hermitian:
         if _can_form_gram(task) and _forming_pays(task, plan):
             return _through_gram(task, formed=True, rescue=True)
-        if long >= 2 * short and plan is not None and not (may_densify and _dense_pays(task)):
+        # One basis is faster than two, unless products dwarf both and the check's are one more.
+        one_sided = long >= 2 * short or (is_array and task.k <= 24 and short <= 2000)
+        if one_sided and plan is not None and not (may_densify and _dense_pays(task)):
             return _through_gram(task, formed=False, rescue=may_densify)
     if plan is None or (may_densify and _dense_pays(task)):
         return Route()
@@ -89,7 +94,7 @@ def _fastest(task: Task) -> Route:
 
 
 def _dense_pays(task: Task) -> bool:
-    return min(task.shape) <= (160 if task.hermitian else 96) + 6 * task.k
+    return min(task.shape) <= 96 + 6 * task.k
 
 
 def _can_form_gram(task: Task) -> bool:
@@ -99,9 +104,9 @@ def _can_form_gram(task: Task) -> bool:
 
 def _forming_pays(task: Task, plan: Plan | None) -> bool:
     short, long = sorted(task.shape)
-    if task.sharded:
-        return plan is None or (long >= 2 * short and short <= 400 + 16 * task.k)
-    return long >= 2 * short and short <= 400 + 16 * task.k and short * long > 2048
+    widest = (400 + 16 * task.k) // (1 if long >= 8 * short else 2)
+    pays = long >= 2 * short and short <= widest
+    return (pays or plan is None) if task.sharded else (pays and short * long > 2048)
 
 
 def _through_gram(task: Task, formed: bool, rescue: bool) -> Route:
