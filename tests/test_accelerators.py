@@ -65,3 +65,17 @@ def test_call_and_gradient_lower_with_every_precision_named(name, monkeypatch):
         assert all(
             "HIGHEST" in line for line in text.splitlines() if "stablehlo.dot_general" in line
         )
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_float32_stays_float32_with_x64_on(name, x64):
+    call, shape = CALLS[name]
+
+    def loss(a):
+        leaves = [x for x in jax.tree.leaves(call(a)) if jnp.issubdtype(x.dtype, jnp.inexact)]
+        assert all(leaf.dtype == np.float32 for leaf in leaves)
+        return sum(jnp.sum(leaf**3) for leaf in leaves)
+
+    assert (
+        jax.eval_shape(jax.grad(loss), jax.ShapeDtypeStruct(shape, np.float32)).dtype == np.float32
+    )

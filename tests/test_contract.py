@@ -139,3 +139,12 @@ def test_warm_starts_carry_through_scan():
 def test_misuse_names_the_fix(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+def test_a_gradient_survives_export():
+    gradient = jax.jit(jax.grad(lambda a: jnp.sum(lanczos(a).eigenvectors ** 3)))
+    chex.assert_trees_all_close(jax.export.export(gradient)(A).call(A), gradient(A), atol=1e-5)
+
+
+def test_an_empty_batch():
+    chex.assert_shape(lanczos(np.zeros((0, 80, 80), np.float32)).eigenvectors, (0, 80, 3))

@@ -1,0 +1,1 @@
+"""Time to equal accuracy against other libraries. Run `python -m benchmarks --help`."""
