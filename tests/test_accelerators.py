@@ -29,7 +29,7 @@ CALLS = {
     "eigh": (lambda a: used(jd.eigh(a, 4, init=a[:, :4])), SQUARE),
     "tiny eigh": (lambda a: used(jd.eigh(a)), (300, 3, 3)),
     "sparse eigh": (lambda a: jd.eigh(sparse(a), 4, which="smallest"), SQUARE),
-    "operator": (lambda a: jd.svd(jd.operator(lambda v: a @ v, 400), 4), SQUARE),
+    "operator": (lambda a: jd.svd(jd.operator(lambda v: a @ v, a[0]), 4), SQUARE),
     "hessian": (
         lambda a: jd.eigh(jd.hessian_operator(lambda p: jnp.sum((a @ p) ** 4), a[0]), 1),
         SQUARE,
