@@ -79,7 +79,7 @@ def biplot(
     groups: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """`scores`, with an arrow for each of the `arrows` features that load most on that plane.
+    """`scores`, with `arrows` features that load strongly on that plane, in varied directions.
 
     `names`, `(d,)`, labels the arrows. By default they take a data frame's column names.
 
@@ -91,11 +91,9 @@ def biplot(
     ax = scores(model, x, components=components, groups=groups, ax=ax)
     loadings = np.asarray(model.components).real[list(components)].T
     labels = list(getattr(x, "columns", range(len(loadings))) if names is None else names)
-    chosen = np.argsort(-np.linalg.norm(loadings, axis=1))[:arrows]
+    chosen = _spread_out(loadings, arrows)
     reach = np.abs([ax.get_xlim(), ax.get_ylim()]).max(axis=1)
     tips = loadings[chosen] * 0.7 / np.max(np.abs(loadings[chosen]) / reach)
-    ax.update_datalim(1.3 * tips)
-    ax.autoscale_view()
 
     # Labels on each side are spread out from the bottom up, so that none covers another.
     line, taken = 0.045 * np.ptp(ax.get_ylim()), {True: -np.inf, False: -np.inf}
@@ -113,7 +111,19 @@ def biplot(
             bbox={"facecolor": "white", "alpha": 0.7, "linewidth": 0, "pad": 0.5},
             arrowprops={"arrowstyle": "-", "color": "0.6", "relpos": (not on_right, 0.5)},
         )
+        ax.update_datalim([1.3 * tips[index], (0, taken[on_right] + line)])
+    ax.autoscale_view()
     return ax
+
+
+def _spread_out(points: np.ndarray, count: int) -> list[int]:
+    """Points far from the origin and from each other. The longest alone often point one way."""
+    length = np.linalg.norm(points, axis=1)
+    room, chosen = length, []
+    for _ in range(min(count, len(points))):
+        chosen.append(int(np.argmax(room * length**2)))
+        room = np.minimum(room, np.linalg.norm(points - points[chosen[-1]], axis=1))
+    return list(dict.fromkeys(chosen))
 
 
 def spectrum(result: EighResult | SVDResult | PCAResult, *, ax: Axes | None = None) -> Axes:
