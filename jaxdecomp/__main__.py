@@ -28,6 +28,11 @@ def gram(a: Array) -> Array:
     return jnp.matmul(tall.conj().T, tall, precision="highest")
 
 
+def singular_values(a: Array) -> Array:
+    # `svdvals` would reserve a square matrix on the long side.
+    return jnp.linalg.svd(a, full_matrices=False, compute_uv=False)
+
+
 def compare(name: str, a: Array, ours: Values, reference: Values) -> None:
     """Time `ours`, and compare the values and the gradient of their sum."""
     values = ours(a)  # outside `jit`, so that bad input raises
@@ -57,7 +62,7 @@ def run(matrix: np.ndarray, k: int | None) -> None:
     k = min(5, *a.shape) if k is None else k
     device = a.devices().pop()
     print(f"{a.dtype}{list(a.shape)}, k={k}, on {device.device_kind}, JAX {jax.__version__}")
-    compare("Singular values", a, lambda a: jd.svd(a, k).S, lambda a: jnp.linalg.svdvals(a)[:k])
+    compare("Singular values", a, lambda a: jd.svd(a, k).S, lambda a: singular_values(a)[:k])
     compare(
         "Eigenvalues of the Gram matrix",
         gram(a),
@@ -68,7 +73,7 @@ def run(matrix: np.ndarray, k: int | None) -> None:
         "PCA variances",
         a,
         lambda a: jd.pca(a, k).explained_variance,
-        lambda a: jnp.linalg.svdvals(a - a.mean(axis=0))[:k] ** 2 / (len(a) - 1),
+        lambda a: singular_values(a - a.mean(axis=0))[:k] ** 2 / (len(a) - 1),
     )
 
 

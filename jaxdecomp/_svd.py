@@ -15,6 +15,7 @@ from jaxdecomp._failure import Info, enforce, make_info
 from jaxdecomp._numerics.noise import fill_block, fold
 from jaxdecomp._numerics.products import adjoint, column_norms, inner, matmul
 from jaxdecomp._numerics.rules import vanishing
+from jaxdecomp._numerics.scaling import reciprocal
 from jaxdecomp._numerics.signs import phases
 from jaxdecomp._operators.base import Operator, Scaled
 from jaxdecomp._operators.convert import as_operator
@@ -177,11 +178,27 @@ def triplets(
     settings: Settings,
     task: Task,
     route: Route,
+    faint: Array | None = None,
 ) -> SVDResult:
-    """Solve one batch member, and attach the derivative rule."""
+    """Solve one batch member, and attach the derivative rule. `faint` marks very small rows."""
     solved, info = solve_surveyed(survey, task, route, settings, start)
+    if faint is not None:
+        solved = _with_exact_rows(solved, survey.operator, faint)
     tall = Scaled(operator, 1 / survey.scale, survey.operator.flipped)
     return _result(operator, tall, singular_subspaces(tall, solved), solved, info, start)
+
+
+def _with_exact_rows(solved: Solved, tall: Scaled, faint: Array) -> Solved:
+    """A solver's U has errors near eps in every row. Those of A V / S shrink with the row."""
+    pairs = solved.pairs
+    assert pairs.left is not None
+    resolved = pairs.values > solved.floor
+    inverse = reciprocal(pairs.values, resolved).astype(tall.dtype)
+    if tall.flipped:
+        right = jnp.where(faint & resolved, tall.rmatmul(pairs.left) * inverse, pairs.right)
+        return solved._replace(pairs=pairs._replace(right=right))
+    left = jnp.where(faint & resolved, tall.matmul(pairs.right) * inverse, pairs.left)
+    return solved._replace(pairs=pairs._replace(left=left))
 
 
 def _sketched(

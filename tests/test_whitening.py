@@ -30,6 +30,21 @@ def test_matches_the_formula(shape):
     assert relative_error(jd.whiten(x, weights=weights), reference(x, 1e-5, weights)) < 1e-3
 
 
+def test_faint_rows_are_as_accurate_as_the_others():
+    x, weights = gaussian((100, 5), np.float32), np.ones(100, np.float32)
+    slope = jax.jit(jax.grad(lambda w: jd.pca(x, 1, weights=w).explained_variance[0]))
+    weights[0] = 1e-6
+    expected = central_difference(
+        lambda w: np.linalg.eigvalsh(np.cov(x.T, aweights=w))[-1], weights, np.eye(100)[0], 1e-7
+    )
+    for weights[0] in (1e-6, 1e-12, 1e-20):
+        row = jd.whiten(x, weights=weights)[0]
+        assert relative_error(row, reference(x, weights=weights)[0]) < 1e-5
+        assert slope(weights)[0] == pytest.approx(expected, rel=1e-4)
+    weights[0] = 0
+    assert slope(weights)[0] == 0
+
+
 def test_null_directions_come_out_as_zero():
     x = (gaussian((300, 3)) @ gaussian((3, 10), seed=1)).astype(np.float32)
     for data, eps in [(x, 0.0), (1e20 * x, 1e-5), (x + 1e3, 0.0)]:

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxdecomp._numerics.control import batch_max
 from jaxdecomp._numerics.noise import fold, noise
-from jaxdecomp._numerics.products import column_norms, inner, matmul
+from jaxdecomp._numerics.products import column_norms, inner, matmul, real_diagonal
 from jaxdecomp._numerics.scaling import epsilon, reciprocal
 
 _MAX_PASSES = 16
@@ -37,8 +37,8 @@ def orthonormalize(
         gram = inner(block, block)
         # A pass over nearly orthonormal columns leaves them orthonormal to rounding.
         rough = jnp.sum(jnp.abs(gram - identity) ** 2) > 0.25
-        unit = reciprocal(jnp.sqrt(jnp.diagonal(gram).real)).astype(block.dtype)
-        shift = jnp.where(rough, 32 * width * eps, 0).astype(block.dtype)
+        unit = reciprocal(jnp.sqrt(real_diagonal(gram))).astype(block.dtype)
+        shift = jnp.where(rough, (32 * width + rows**0.5) * eps, 0).astype(block.dtype)
         inverse = _inverse_factor(gram * unit * unit[:, None] + shift * identity)
         return matmul(block, unit[:, None] * inverse), passes + 1, batch_max(rough)
 

@@ -10,6 +10,10 @@ HIGHEST = lax.Precision.HIGHEST
 # Sums this short are written out. In a large batch they then fuse with their neighbours, where a
 # library call for each member would cost more than its arithmetic.
 _WRITTEN_OUT = 4
+# With fewer rows or columns than this, XLA adds a product's terms one by one. On repeated values
+# the error then grows in proportion to their number, which matters from `_LONG` terms on.
+_BLOCKED = 4
+_LONG = 1024
 
 
 def _fold_rows(
@@ -29,9 +33,25 @@ def column_maxima(a: Array) -> Array:
     return _fold_rows(jnp.maximum, jnp.max, a)
 
 
+def real_diagonal(a: Array) -> Array:
+    """By a masked sum, which fuses. `jnp.diagonal` gathers, and its gradient scatters."""
+    return column_sums(jnp.where(jnp.eye(len(a), dtype=bool), a.real, 0))
+
+
+def _widened(x: Array, axis: int, terms: int, outputs: tuple[int, int]) -> Array:
+    """A factor of a product, padded along `axis` where the product is a few long sums."""
+    if x.shape[axis] >= _BLOCKED or terms < max(_LONG, 8 * max(outputs)):
+        return x
+    padding = [(0, 0)] * x.ndim
+    padding[axis] = (0, _BLOCKED - x.shape[axis])
+    return jnp.pad(x, padding)
+
+
 def matmul(a: Array, b: Array) -> Array:
     """a b, over any leading axes."""
-    return jnp.matmul(a, b, precision=HIGHEST)
+    terms, (rows, columns) = a.shape[-1], (a.shape[-2], b.shape[-1])
+    a, b = _widened(a, -2, terms, (rows, columns)), _widened(b, -1, terms, (rows, columns))
+    return jnp.matmul(a, b, precision=HIGHEST)[..., :rows, :columns]
 
 
 def adjoint(a: Array) -> Array:
@@ -41,12 +61,14 @@ def adjoint(a: Array) -> Array:
 
 def inner(a: Array, b: Array) -> Array:
     """aᴴ b for two matrices, without a transposed copy of the wider one."""
-    over_rows = (((0,), (0,)), ((), ()))
-    if a.shape[1] <= b.shape[1]:
-        return lax.dot_general(a.conj(), b, over_rows, precision=HIGHEST)
-    # XLA transposes the left factor. The barrier stops it from swapping the two back.
-    swapped = lax.dot_general(b.conj(), a, over_rows, precision=HIGHEST)
-    return adjoint(lax.optimization_barrier(swapped))
+    rows, columns = a.shape[1], b.shape[1]
+    if rows > columns:
+        # XLA transposes the left factor. The barrier stops it from swapping the two back.
+        return adjoint(lax.optimization_barrier(inner(b, a)))
+    a, b = (_widened(x, 1, len(x), (rows, columns)) for x in (a, b))
+    return lax.dot_general(a.conj(), b, (((0,), (0,)), ((), ())), precision=HIGHEST)[
+        :rows, :columns
+    ]
 
 
 def hermitian_part(a: Array) -> Array:

@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from jaxdecomp._numerics.products import matmul
 from jaxdecomp._numerics.pytree import pytree
+from jaxdecomp._numerics.scaling import power_of_two
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.dense import Dense
 from jaxdecomp._operators.sparse import Sparse
@@ -81,14 +82,35 @@ class CentredImplicitly(Operator):
             unweighted = dataclasses.replace(self, row=jnp.ones_like(self.row))
             return by_columns(unweighted, lambda z: jnp.sum(weights * f(z), axis=0, keepdims=True))
         sparse, offset, column = self.base, self.offset[0], self.column[0]
-        weight = jnp.where(self.stored, weights[sparse.rows, 0], 0)  # type: ignore[arg-type]
+        assert self.stored is not None
+        weight = jnp.where(self.stored, weights[sparse.rows, 0], 0)
         terms = f((sparse.data - offset[sparse.columns]) * column[sparse.columns])
-        absent = weights.sum() - sparse.sum_by_column(weight)
+        absent = _absent_weight(sparse, self.stored, weights[:, 0])
         present = sparse.sum_by_column(weight.astype(terms.dtype) * terms)
         return (present + absent.astype(terms.dtype) * f(-offset * column))[None]
 
 
 Centred = CentredDense | CentredImplicitly
+
+
+def _absent_weight(sparse: Sparse, stored: Array, weights: Array) -> Array:
+    """For each column, the weight of the rows that have no entry in it.
+
+    In a nearly full column that is a small difference of large sums, and it multiplies the squared
+    mean. So the weights' leading digits are summed as integers.
+    """
+
+    def spread(per_row: Array) -> Array:
+        return jnp.where(stored, per_row[sparse.rows], 0)
+
+    absent, unit = jnp.zeros((), weights.dtype), power_of_two(jnp.max(jnp.abs(weights)))
+    for _ in range(2):
+        unit /= 2 ** max(30 - len(weights).bit_length(), 0)
+        digits = (weights / unit).astype(jnp.int32)
+        missing = digits.sum(dtype=jnp.int32) - sparse.count_by_column(spread(digits))
+        absent += unit * missing.astype(unit.dtype)
+        weights -= unit * digits.astype(unit.dtype)
+    return absent + (weights.sum() - sparse.sum_by_column(spread(weights)))
 
 
 def by_columns(operator: Operator, reduce: Callable[[Array], Array]) -> Array:

@@ -67,8 +67,24 @@ class Sparse(Operator):
         return _Packed(self, _pack(fixed), _pack(fixed.adjoint()))
 
     def sum_by_column(self, terms: Array) -> Array:
-        """The sum in each column of `terms`, which has one number per stored entry."""
-        return jnp.zeros(self.size[1], terms.dtype).at[self.columns].add(terms)
+        """The sum in each column of `terms`, which has one number per stored entry.
+
+        A scatter adds one by one, and on repeated values its error grows with their number. So
+        runs of about √rows terms are summed first.
+        """
+        order = self.column_order
+        if order is None:
+            order = jnp.argsort(self.columns, stable=False)
+        columns, run = _take(self.columns, order), math.isqrt(self.size[0]) + 1
+        slots = columns + jnp.arange(len(order), dtype=columns.dtype) // run
+        count = self.size[1] + len(order) // run
+        owners = jnp.zeros(count, columns.dtype).at[slots].set(columns)
+        partial = jnp.zeros(count, terms.dtype).at[slots].add(_take(terms, order))
+        return jnp.zeros(self.size[1], terms.dtype).at[owners].add(partial)
+
+    def count_by_column(self, counts: Array) -> Array:
+        """The same for integers, which add exactly."""
+        return jnp.zeros(self.size[1], counts.dtype).at[self.columns].add(counts)
 
     def without_duplicates(self) -> tuple["Sparse", Array]:
         """The same matrix with each position summed into one entry, and a mask of those."""

@@ -24,6 +24,7 @@ from jaxdecomp._operators.sparse import Sparse
 from jaxdecomp._operators.survey import Status, first_fault
 
 _SLAB_ENTRIES = 2**18
+_FAINT = 1e-3
 
 
 class Data(NamedTuple):
@@ -96,7 +97,7 @@ def shifted(data: Data, origin: Array, origin_low: Array, live: Array) -> Centre
     # can come off the entries themselves.
     sparse, stored = operator.without_duplicates()
     counted = stored & live[sparse.rows, 0]
-    full = sparse.sum_by_column(counted.astype(jnp.int32)) == jnp.sum(live, dtype=jnp.int32)
+    full = sparse.count_by_column(counted.astype(jnp.int32)) == jnp.sum(live, dtype=jnp.int32)
     high, fine = (jnp.where(full, part[0], 0)[sparse.columns] for part in (origin, origin_low))
     entries = (sparse.data - high) + (-fine if low is None else low - fine)
     sparse = dataclasses.replace(sparse, data=jnp.where(counted, entries, 0))
@@ -114,6 +115,7 @@ class Summary(NamedTuple):
     resolution: Array  # the rounding error of one entry
     weight: Array  # Σ w
     concentration: Array  # Σ w² / (Σ w)², which is 1 / n for equal weights
+    faint: Array | None  # (n, 1): rows whose weight is far below the largest
     status: Array
 
 
@@ -132,6 +134,7 @@ def summarize(data: Data, weights: Array | None, center: bool, in_slabs: bool) -
     """Statistics of one batch member. Rows of zero weight may hold anything."""
     (count, width), dtype = data.operator.shape, data.operator.dtype
     given = jnp.ones(count, jnp.finfo(dtype).dtype) if weights is None else weights
+    given = jnp.where(given == 0, 0, given)  # a dropped row gives its weight no gradient
     weight_unit = power_of_two(jnp.max(given))
     w = given[:, None] / weight_unit
     per_weight = reciprocal(jnp.sum(w))
@@ -166,6 +169,7 @@ def summarize(data: Data, weights: Array | None, center: bool, in_slabs: bool) -
         * epsilon(dtype) ** (1 + (data.low is not None)),
         weight=jnp.sum(given),
         concentration=jnp.sum((w * per_weight) ** 2),
+        faint=None if weights is None else w < _FAINT,
         status=first_fault(
             (~jnp.all((given >= 0) & jnp.isfinite(given)), Status.BAD_WEIGHTS),
             (~jnp.all(jnp.isfinite(spread) & jnp.isfinite(variance)), Status.NOT_FINITE),

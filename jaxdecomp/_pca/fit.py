@@ -181,7 +181,7 @@ def decompose(
             (status != Status.CONVERGED, status) for status in (summary.status, survey.status)
         ]
         survey = survey._replace(status=first_fault(*faults))
-    return triplets(operator, survey, start, settings, task, route), scaling
+    return triplets(operator, survey, start, settings, task, route, summary.faint), scaling
 
 
 def data_noise(resolution: Array, scaling: Scaling, vectors: Array) -> Array:

@@ -1,12 +1,12 @@
 """ZCA whitening."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxdecomp._failure import refuse_bad_input
+from jaxdecomp._failure import Info, enforce
 from jaxdecomp._numerics.scaling import reciprocal, root, rounding_floor
 from jaxdecomp._operators.dense import Dense
 from jaxdecomp._options import Settings, check_k, make_settings
@@ -15,6 +15,11 @@ from jaxdecomp._pca.fit import check_rows, data_noise, decompose
 from jaxdecomp._solve import describe
 from jaxdecomp._solvers.routes import Route, Task, choose_route, uses_slabs
 from jaxdecomp._transforms import compiled, is_traced, over_batch
+
+
+class _Whitened(NamedTuple):
+    rows: Array
+    info: Info
 
 
 def whiten(x: Any, *, weights: Any = None, eps: ArrayLike = 1e-5) -> Array:
@@ -26,7 +31,8 @@ def whiten(x: Any, *, weights: Any = None, eps: ArrayLike = 1e-5) -> Array:
     Args:
         x: dense rows, `(..., n, d)`.
         weights: `(..., n)`, relative. A row of weight 0 may hold anything, and comes out as zeros.
-        eps: added to each variance. With 0, directions that have no variance come out as zero.
+        eps: added to each variance. Directions whose variance is within the rounding error of
+            the largest come out as zero.
 
     Returns:
         The whitened rows, `(..., n, d)`.
@@ -45,7 +51,7 @@ def whiten(x: Any, *, weights: Any = None, eps: ArrayLike = 1e-5) -> Array:
     task = describe(operator, check_k(None, operator.shape), False)
     settings, route = make_settings(operator.dtype, None, None, None), choose_route(task, "auto")
     weights = as_weights(weights, operator)
-    return refuse_bad_input(*_whiten(data, weights, eps, settings, task=task, route=route), True)
+    return enforce(_whiten(data, weights, eps, settings, task=task, route=route), True).rows
 
 
 @compiled
@@ -57,8 +63,8 @@ def _whiten(
     *,
     task: Task,
     route: Route,
-) -> tuple[Array, Array]:
-    def member(data: Data, weights: Array | None) -> tuple[Array, Array]:
+) -> _Whitened:
+    def member(data: Data, weights: Array | None) -> _Whitened:
         # For deviations Z = U S Vᴴ, Z (Zᴴ Z + eps)^(−1/2) is U g(S) Vᴴ with g(s) = s / √(s² + eps).
         # That never squares the condition number, as a route through C would.
         summary = summarize(data, weights, center=True, in_slabs=uses_slabs(task))
@@ -68,12 +74,13 @@ def _whiten(
         floor += data_noise(summary.resolution[0], scaling, found._right)
 
         def gain(s: Array) -> Array:
-            # Rounding error is left out, unless eps is large enough to damp it.
+            # Rounding error counts as zero, and has a slope only where eps is large enough.
             real = (s > floor) | (softness > floor)
+            s = jnp.where(s > floor, s, s - lax.stop_gradient(s))
             return jnp.where(real, s / jnp.hypot(jnp.where(real, s, 1), softness), 0)
 
         row = summary.deviations.row.real * root(bessel(summary.concentration))
         whitened = found.reconstruct(gain)
-        return whitened * reciprocal(row).astype(whitened.dtype), found.info.status
+        return _Whitened(whitened * reciprocal(row).astype(whitened.dtype), found.info)
 
     return over_batch(member, data.operator.batch_shape)(data, weights)

@@ -4,26 +4,41 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdecomp._numerics.full import full_eigh, full_svd
+from jaxdecomp._numerics.orthonormal import orthonormalize
 from jaxdecomp._numerics.pairs import Pairs
 from jaxdecomp._numerics.products import column_maxima, column_norms, inner, matmul
 from jaxdecomp._solvers.problem import FLOOR, Problem
 
+# LAPACK's sums down a column longer than this can lose a hundred eps on repeated values.
+_LONG = 10_000
+
 
 def solve_dense(problem: Problem) -> Pairs:
+    rows, columns = problem.operator.shape
+    if rows > max(_LONG, 8 * columns):
+        return solve_by_range(problem)
     matrix, k = problem.operator.entries(), problem.k
     if not problem.hermitian:
         left, values, right = full_svd(matrix)
-        return finish_direct(problem, matrix, left[:, :k], values, right)
+        return _finish(problem, matrix, left[:, :k], values, right)
     values, vectors = full_eigh(matrix)
     if problem.which == "largest":
         values, vectors = values[::-1], vectors[:, ::-1]
     elif problem.which == "magnitude":
         order = jnp.argsort(jnp.abs(values))[::-1]
         values, vectors = values[order], vectors[:, order]
-    return finish_direct(problem, matrix, None, values, vectors)
+    return _finish(problem, matrix, None, values, vectors)
 
 
-def finish_direct(
+def solve_by_range(problem: Problem) -> Pairs:
+    """A full SVD through a basis of the range, by products alone, which a sharded matrix allows."""
+    matrix = problem.operator.entries()
+    basis = orthonormalize(matrix, problem.seed)
+    left, values, right = full_svd(inner(basis, matrix))
+    return _finish(problem, matrix, matmul(basis, left[:, : problem.k]), values, right)
+
+
+def _finish(
     problem: Problem, matrix: Array, left: Array | None, values: Array, right: Array
 ) -> Pairs:
     """The first k of a full, ordered set of pairs, checked against `matrix`."""

@@ -13,14 +13,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdecomp._numerics.control import when
-from jaxdecomp._numerics.full import full_svd
-from jaxdecomp._numerics.orthonormal import orthonormalize
 from jaxdecomp._numerics.pairs import Pairs
-from jaxdecomp._numerics.products import column_norms, inner, matmul
+from jaxdecomp._numerics.products import column_norms
 from jaxdecomp._numerics.scaling import epsilon, reciprocal, root
 from jaxdecomp._operators.base import Normal, Scaled
 from jaxdecomp._operators.dense import Dense, gram_matrix
-from jaxdecomp._solvers.dense import finish_direct
+from jaxdecomp._solvers.dense import solve_by_range
 from jaxdecomp._solvers.krylov import Plan, solve_krylov
 from jaxdecomp._solvers.problem import Problem
 
@@ -77,7 +75,7 @@ def solve_gram(problem: Problem, plan: GramPlan, solve_square: Callable[[Problem
 
     def refine() -> Pairs:
         if plan.refinement is None:
-            better = _solve_by_range(problem)
+            better = solve_by_range(problem)
         else:
             start = jnp.where(resolved, right, 0)
             better = solve_krylov(dataclasses.replace(problem, start=start), plan.refinement)
@@ -91,11 +89,3 @@ def solve_gram(problem: Problem, plan: GramPlan, solve_square: Callable[[Problem
     return pairs._replace(
         left=jnp.where(refined, pairs.left, left), gram=None if gram is None else (gram, trusted)
     )
-
-
-def _solve_by_range(problem: Problem) -> Pairs:
-    """A full SVD through a basis of the range, which a sharded matrix allows."""
-    matrix = problem.operator.entries()
-    basis = orthonormalize(matrix, problem.seed)
-    left, values, right = full_svd(inner(basis, matrix))
-    return finish_direct(problem, matrix, matmul(basis, left[:, : problem.k]), values, right)

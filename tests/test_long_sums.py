@@ -1,0 +1,37 @@
+"""Many rows of repeated values in float32, where rounding errors all have one sign."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+from helpers import assert_triplets, gaussian
+
+import jaxdecomp as jd
+
+N = 100_000
+PRESENT = np.random.default_rng(0).random((N, 3)) < [0.9, 0.5, 0.3]
+
+
+@pytest.mark.parametrize("method", ["auto", "dense"])
+def test_svd_of_a_few_long_columns(method):
+    for a in (PRESENT, PRESENT[:, [0, 1, 1]], np.full((N, 3), 0.1)):
+        a = a.astype(np.float32)
+        assert_triplets(jd.svd(a, method=method), a)
+        assert_triplets(jd.svd(a.T, method=method), a.T)
+
+
+def test_pca_with_one_outlier():
+    x = gaussian((N, 3), np.float32)
+    x[5, 2] = 1e4
+    expected = np.linalg.eigvalsh(np.cov(x.T))[::-1]
+    np.testing.assert_allclose(jd.pca(x).explained_variance, expected, rtol=1e-5)
+
+
+def test_sparse_statistics_of_a_nearly_full_column():
+    x = (PRESENT * [0.1, 0.7, 1.3]).astype(np.float32)
+    x[:, 2] = 1e4 + gaussian(N)
+    x[5, 2] = 0
+    weights = np.where(PRESENT[:, 2], 0.1, 0.3)
+    model = jd.pca(scipy.sparse.csr_array(x), 1, weights=weights, standardize=True)
+    np.testing.assert_allclose(model.mean, np.average(x, 0, weights), rtol=1e-5)
+    deviations = np.sqrt(np.diag(np.cov(x.T, aweights=weights)))
+    np.testing.assert_allclose(model.scale, deviations, rtol=1e-5)
