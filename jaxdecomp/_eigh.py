@@ -1,5 +1,6 @@
 """Eigenpairs of Hermitian matrices and operators."""
 
+from functools import partial
 from typing import Any, get_args
 
 from jax import Array
@@ -12,6 +13,7 @@ from jaxdecomp._numerics.pairs import Which
 from jaxdecomp._numerics.signs import phases
 from jaxdecomp._operators.base import HermitianPart, Operator, Scaled
 from jaxdecomp._operators.convert import as_operator
+from jaxdecomp._operators.locality import Numbering, renumbered
 from jaxdecomp._options import Settings, check_choice, check_k, make_settings, start_columns
 from jaxdecomp._results import EighResult, SVDResult
 from jaxdecomp._solve import describe, may_fall_back, solve_surveyed, take_survey
@@ -58,7 +60,8 @@ def eigh(
     >>> w.tolist(), V.shape
     ([-10.0, 8.0], (4, 2))
     """
-    operator = as_operator(a)
+    matrix, numbering = renumbered(a)
+    operator = as_operator(matrix)
     if operator.shape[0] != operator.shape[1]:
         raise ValueError(f"eigh needs a square matrix, but got {operator.shape}; use svd")
     check_choice("which", which, get_args(Which))
@@ -72,7 +75,7 @@ def eigh(
     def densely() -> EighResult:
         return eigh(a, k, which=which, method="dense", tol=tol, init=init, strict=strict)
 
-    result = _eigh(operator, start, settings, task=task, route=route)
+    result = _eigh(operator, numbering, start, settings, task=task, route=route)
     return enforce(
         result, strict, densely if may_fall_back(task, route, method, max_iter) else None
     )
@@ -80,26 +83,38 @@ def eigh(
 
 @compiled
 def _eigh(
-    operator: Operator, start: Any, settings: Settings, *, task: Task, route: Route
+    operator: Operator,
+    numbering: Numbering | None,
+    start: Any,
+    settings: Settings,
+    *,
+    task: Task,
+    route: Route,
 ) -> EighResult:
     if start is not None:
         start = operator.flatten(start, 1)
         start = start_columns(start, operator.batch_shape, task.shape[1], task.k, operator.dtype)
-    return over_batch(
-        lambda member, start: eigenpairs(member, start, settings, task, route), operator.batch_shape
-    )(operator, start)
+    member = partial(eigenpairs, settings=settings, task=task, route=route, numbering=numbering)
+    return over_batch(member, operator.batch_shape)(operator, start)
 
 
 def eigenpairs(
-    operator: Operator, start: Array | None, settings: Settings, task: Task, route: Route
+    operator: Operator,
+    start: Array | None,
+    settings: Settings,
+    task: Task,
+    route: Route,
+    numbering: Numbering | None = None,
 ) -> EighResult:
-    """Solve one batch member, and attach the derivative rule."""
+    """Solve one batch member, and attach the derivative rule. Only `operator` is renumbered."""
+    guess = start if start is None or numbering is None else start[numbering.nodes]
     survey = take_survey(operator, task, route, settings)
-    solved, info = solve_surveyed(survey, task, route, settings, start)
+    solved, info = solve_surveyed(survey, task, route, settings, guess)
     # With all pairs only the core moves, and the rule takes the Hermitian part of that itself.
     as_it_is = operator.self_adjoint or task.k == task.shape[0]
     hermitian = operator if as_it_is else HermitianPart(operator)
     basis, core = invariant_subspace(Scaled(hermitian, 1 / survey.scale), solved)
+    basis = basis if numbering is None else basis[numbering.places]
     values, turn = diagonalize(core, solved.tie_width)
     vectors = turned(basis, turn)
     vectors = operator.unflatten(vectors * phases(vectors, start), 1)

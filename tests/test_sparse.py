@@ -20,6 +20,7 @@ from jax.experimental.sparse import BCOO, BCSR
 
 import jaxdecomp as jd
 from jaxdecomp._operators.convert import as_operator
+from jaxdecomp._operators.locality import renumbered
 
 
 def grid_laplacian(*sides):
@@ -40,6 +41,30 @@ def test_smallest_of_grid_laplacians(dtype, sides):
     laplacian, expected = grid_laplacian(*sides)  # the cube has a sixfold value at 11 to 16
     values = jd.eigh(laplacian.astype(dtype), 18, which="smallest").eigenvalues
     np.testing.assert_allclose(values, expected[:18], rtol=1e-5, atol=50 * np.finfo(dtype).eps)
+
+
+def test_a_shuffled_grid_is_renumbered_and_the_answer_is_not():
+    laplacian, expected = grid_laplacian(27, 26, 25)
+    shuffle = np.random.default_rng(0).permutation(len(expected))
+    a = scipy.sparse.block_diag([laplacian.tocsr()[shuffle][:, shuffle], np.eye(3)])
+    assert renumbered(a)[1] is not None and renumbered(laplacian)[1] is None
+    result = jd.eigh(a, 4, which="smallest")
+    values, vectors = jax.device_get(tuple(result))
+    np.testing.assert_allclose(values, expected[:4], atol=1e-5)
+    assert np.linalg.norm(a @ vectors - vectors * values, axis=0).max() < 5e-5
+    size = np.abs(vectors)
+    first = np.argmax(size >= (1 - 2**-12) * size.max(axis=0), axis=0)
+    assert np.all(vectors[first, np.arange(4)] > 0)
+    flipped = jd.eigh(a, 4, which="smallest", init=-vectors)
+    np.testing.assert_allclose(flipped.eigenvectors, -vectors, atol=1e-3)
+
+
+def test_filter_copes_with_an_outlier_and_with_a_large_tie():
+    impurity = path_laplacian(1200) + scipy.sparse.diags_array(10.0 * (np.arange(1200) == 400))
+    assert_eigenpairs(jd.eigh(impurity, 6, max_iter=20), impurity.toarray())
+    for rest in (np.zeros(596), np.linspace(0, 0.9, 596)):
+        tied = scipy.sparse.diags_array(np.concatenate([np.ones(4), np.full(600, 0.9999), rest]))
+        assert_eigenpairs(jd.eigh(tied, 6, max_iter=100), tied.toarray())
 
 
 def test_null_space_larger_than_the_basis():

@@ -7,13 +7,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdecomp._numerics.control import batch_max
-from jaxdecomp._numerics.products import column_norms
+from jaxdecomp._numerics.products import column_norms, project_out
 from jaxdecomp._operators.base import Operator
 
 _FIRST_DEGREE = 32
-_DOUBLINGS = 4
+_MAX_DOUBLINGS = 4
 # The most that one application may magnify the best pair, so that the others survive rounding.
 _MAX_GAIN = 1e5
+# A pair this accurate can be projected out on the way, and then no longer limits the degree.
+_LOCKED_ERROR = 1e-4
+# Rounding errors build up at the ends of the damped interval, so it overshoots by this share.
+_OVERSHOOT = 0.01
 
 
 class Filter(NamedTuple):
@@ -22,24 +26,27 @@ class Filter(NamedTuple):
     centre: Array
     radius: Array
     degree: Array  # odd
+    locked: Array  # how many leading columns, all Ritz vectors, are projected out of the rest
+    period: Array  # and after how many pairs of products each time
 
     @classmethod
     def identity(cls, like: Array) -> "Filter":
-        return cls(jnp.zeros_like(like), jnp.ones_like(like), jnp.int32(1))
+        return cls(jnp.zeros_like(like), jnp.ones_like(like), *jnp.array([1, 0, 1], jnp.int32))
 
 
 def design_filter(
-    values: Array, residuals: Array, excess: Array, far: Array, cycle: Array, needed: Array
+    values: Array, residuals: Array, excess: Array, far: Array, doublings: Array, needed: Array
 ) -> Filter:
     """A filter that damps everything from the last of the Ritz `values` to `far`.
 
     The wanted pairs' `residuals` must still fall by the factors in `excess`. `far` is only an
-    estimate of the spectrum's other end. The degree may at most double from cycle to cycle, so a
+    estimate of the spectrum's other end. The limit on the degree doubles from cycle to cycle, so a
     value beyond `far` shows up in the basis, and corrects it, before it can swamp the rest.
     """
     wanted = values[: len(excess)]
-    limit = (_FIRST_DEGREE << jnp.minimum(cycle, _DOUBLINGS)).astype(far.dtype)
-    span = far - wanted[-1]
+    limit = (_FIRST_DEGREE << jnp.minimum(doublings, _MAX_DOUBLINGS)).astype(far.dtype)
+    span = (1 + _OVERSHOOT) * (far - wanted[-1])
+    far = wanted[-1] + span
     # The lower bound keeps a gain of cosh(3) for the last pair even if all kept values tie with it.
     cut = wanted[-1] + span * jnp.clip((values[-1] - wanted[-1]) / span, (1.5 / limit) ** 2, 0.5)
     centre, radius = (far + cut) / 2, jnp.abs(far - cut) / 2
@@ -48,16 +55,25 @@ def design_filter(
     enough = jnp.fmin(jnp.max(jnp.log(4 * jnp.maximum(excess, 0.25)) / growth) + 1, limit)
     # Until the residuals are well inside the gap, the values are too rough to predict from.
     enough = jnp.where(jnp.max(residuals) < 0.3 * jnp.abs(cut - wanted[-1]), enough, limit)
-    safe = jnp.fmin(math.log(2 * _MAX_GAIN) / growth[0], limit)
-    degree = jnp.minimum(
-        batch_max(jnp.where(usable, enough, 1).astype(jnp.int32)),
-        -batch_max(-jnp.where(usable, safe, limit).astype(jnp.int32)),
+    settled = (excess <= 1) & (residuals <= _LOCKED_ERROR * jnp.abs(wanted - cut))
+    locked = jnp.argmin(settled).astype(jnp.int32)
+
+    def safe_degree(growth: Array) -> Array:
+        safe = jnp.fmin(math.log(2 * _MAX_GAIN) / growth, limit)
+        return -batch_max(-jnp.where(usable, safe, limit).astype(jnp.int32))
+
+    degree = batch_max(jnp.where(usable, enough, 1).astype(jnp.int32))
+    return Filter(
+        centre=jnp.where(usable, centre, 0),
+        radius=jnp.where(usable, radius, jnp.inf),
+        degree=jnp.minimum(degree, safe_degree(growth[locked])) | 1,
+        locked=locked,
+        period=jnp.maximum(safe_degree(growth[0]) // 2, 1),
     )
-    return Filter(jnp.where(usable, centre, 0), jnp.where(usable, radius, jnp.inf), degree | 1)
 
 
 def apply_filter(operator: Operator, polynomial: Filter, block: Array, image: Array) -> Array:
-    """The filter applied to `block`, given `image` = A block."""
+    """The filter applied to `block`, given `image` = A block. Locked columns stay as they are."""
     centre, gain = (
         polynomial.centre.astype(block.dtype),
         (1 / polynomial.radius).astype(block.dtype),
@@ -71,7 +87,16 @@ def apply_filter(operator: Operator, polynomial: Filter, block: Array, image: Ar
         even = advance(*terms)
         return even, advance(terms[1], even)
 
+    steps, period = polynomial.degree // 2, polynomial.period
+    is_locked = jnp.arange(block.shape[1]) < polynomial.locked
+    locked = jnp.where(is_locked, block, 0)
+
+    def stretch(index: Array, terms: tuple[Array, Array]) -> tuple[Array, Array]:
+        older, newer = (project_out(locked, term) for term in terms)
+        return lax.fori_loop(0, jnp.minimum(period, steps - index * period), step, (older, newer))
+
     terms = (block, gain * (image - centre * block))
-    filtered = lax.fori_loop(0, polynomial.degree // 2, step, terms)[1]
+    filtered = lax.fori_loop(0, -(-steps // period), stretch, terms)[1]
     # A value far outside all that the basis has seen can overflow. The plain product finds it.
-    return jnp.where(jnp.isfinite(column_norms(filtered)), filtered, image)
+    filtered = jnp.where(jnp.isfinite(column_norms(filtered)), filtered, image)
+    return jnp.where(is_locked, block, filtered)

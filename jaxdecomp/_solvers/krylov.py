@@ -42,7 +42,7 @@ class Plan(NamedTuple):
     block: int
     keep: int  # columns that survive a restart
     size: int  # columns of the basis
-    filtered: bool = False
+    filtered: bool = False  # only with `keep` equal to `block`
     audited: bool = True  # not needed by a random block of k or more, which misses no copy
 
     @property
@@ -126,9 +126,8 @@ def _grow(problem: Problem, plan: Plan, state: _State) -> tuple[Basis, Array, Ar
         block = source[1]
         if plan.filtered:
             degree = jnp.where(rebuilding, 1, state.polynomial.degree)
-            block = apply_filter(
-                problem.operator, state.polynomial._replace(degree=degree), *source
-            )
+            polynomial = state.polynomial._replace(degree=degree)
+            block = apply_filter(problem.operator, polynomial, *source)
         old = lax.dynamic_slice_in_dim(basis.right, position, plan.block, 1)
         seed = fold(fold(problem.seed, state.cycle + 1), index)
         new = next_columns(problem, basis, position, jnp.where(rebuilding, old, block), seed)
@@ -169,8 +168,11 @@ def _cycle(problem: Problem, plan: Plan, state: _State) -> _State:
 
     polynomial = state.polynomial
     if plan.filtered:
+        # Within a tie, a high degree can add more rounding error than it removes; a low one cleans.
+        setback = (excess > state.excess) & (polynomial.degree > 256)
+        doublings = jnp.where(setback, 0, state.cycle)
         polynomial = design_filter(
-            values, residuals[:k], ratios[:k], direction * far, state.cycle, active
+            values, residuals[:k], ratios[:k], direction * far, doublings, active
         )
 
     return _State(
