@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxdecomp._derivatives.gauss import jacobi_matrix, nodes_and_weights
 from jaxdecomp._derivatives.recurrence import differentiable_lanczos
 from jaxdecomp._eigh import eigh
 from jaxdecomp._failure import brief, refuse_bad_input
@@ -18,7 +19,6 @@ from jaxdecomp._operators.base import HermitianPart, Operator, Scaled
 from jaxdecomp._operators.convert import as_array, as_operator
 from jaxdecomp._operators.survey import Status, Survey, first_fault, survey_products
 from jaxdecomp._options import check_count, key_words, seed_from
-from jaxdecomp._results import EighResult
 from jaxdecomp._solvers.tridiagonal import tridiagonalize
 from jaxdecomp._transforms import compiled, is_traced, over_batch
 
@@ -127,12 +127,9 @@ def _start_vector(operator: Operator, start: Any) -> Array:
     return jnp.broadcast_to(start.astype(operator.dtype), (*batch_shape, length))
 
 
-def _process(operator: Operator, survey: Survey, start: Array, seed: Array, steps: int) -> Any:
-    """α, β and Q for one unit start vector, of shape (n, 1)."""
-    found = tridiagonalize(survey.operator, lax.stop_gradient(start), steps, survey.noise, seed)
-    hermitian = operator if operator.self_adjoint else HermitianPart(operator)
-    alpha, beta, basis = differentiable_lanczos(Scaled(hermitian, 1 / survey.scale), start, found)
-    return alpha * survey.scale, beta * survey.scale, basis
+def _scaled_view(operator: Operator, survey: Survey) -> Scaled:
+    """The surveyed operator, with its derivatives."""
+    return Scaled(operator if operator.self_adjoint else HermitianPart(operator), 1 / survey.scale)
 
 
 @compiled
@@ -147,7 +144,10 @@ def _lanczos(
         if start is not None:
             first = start[:, None] / power_of_two(jnp.max(jnp.abs(start))).astype(start.dtype)
         first = first / column_norms(first).astype(first.dtype)
-        alpha, beta, basis = _process(operator, survey, first, fold(seed, 2), steps)
+        fixed = lax.stop_gradient(first)
+        found = tridiagonalize(survey.operator, fixed, steps, survey.noise, fold(seed, 2))
+        alpha, beta, basis = differentiable_lanczos(_scaled_view(operator, survey), first, found)
+        alpha, beta = alpha * survey.scale, beta * survey.scale
         status = first_fault(
             (survey.status != Status.CONVERGED, survey.status),
             (~jnp.all(jnp.isfinite(first)), Status.NOT_FINITE),
@@ -190,14 +190,16 @@ def _density(
     def member(operator: Operator) -> tuple[SpectralDensity, Array]:
         survey = survey_products(lax.stop_gradient(operator), True, fold(seed, 0))
 
-        def gauss_rule(start: Array) -> EighResult:
-            alpha, beta, _ = _process(operator, survey, start[:, None], fold(seed, 2), steps)
-            return eigh(jnp.diag(alpha) + jnp.diag(beta, 1) + jnp.diag(beta, -1), which="smallest")
+        def gauss_rule(start: Array) -> tuple[Array, Array]:
+            found = tridiagonalize(survey.operator, start, steps, survey.noise, fold(seed, 2))
+            matrix = jacobi_matrix(_scaled_view(operator, survey), start, found, fold(seed, 3))
+            pairs = eigh(matrix, which="smallest")
+            return nodes_and_weights(pairs._basis, pairs._core)
 
         negative = noise(fold(seed, 1), (length, probes), jnp.float32) < 0
         starts = jnp.where(negative, -1, 1).astype(operator.dtype) / length**0.5
-        nodes, vectors = jax.vmap(gauss_rule, 1)(starts)
-        weights = vectors[:, 0, :] ** 2 / probes
-        return SpectralDensity(nodes.ravel(), weights.ravel()), survey.status
+        nodes, weights = jax.vmap(gauss_rule, 1)(starts[..., None])
+        density = SpectralDensity(nodes.ravel() * survey.scale, weights.ravel() / probes)
+        return density, survey.status
 
     return over_batch(member, operator.batch_shape)(operator)

@@ -51,6 +51,26 @@ def test_gradient_of_a_log_determinant():
         np.testing.assert_allclose(gradient(diagonal), 1 / diagonal, rtol=1e-3)
 
 
+def test_density_derivatives_at_repeated_values(dtype):
+    real, n = np.finfo(dtype).dtype, 200
+    change = np.linspace(0, 1, n, dtype=real)
+
+    def mean_log(t, values):  # exact for a diagonal matrix
+        density = jd.spectral_density(jnp.diag(values + t * change), steps=40, probes=2)
+        return density.weights @ jnp.log(density.nodes)
+
+    derivatives = jax.jit(jax.value_and_grad(jax.grad(mean_log)))
+    simple = np.linspace(1, 3, n)
+    repeated = [np.ones(n), 1 + 0.25 ** np.arange(n), np.arange(n) % 10 + 1, [9, 9, *simple[2:]]]
+    for values in [simple, *repeated]:
+        slope, curvature = derivatives(real.type(0), np.asarray(values, real))
+        assert slope == pytest.approx(np.mean(change / values), rel=1e-4)
+        if values is simple:
+            assert curvature == pytest.approx(-np.mean((change / values) ** 2), rel=1e-3)
+        else:
+            assert np.isnan(curvature)
+
+
 @pytest.mark.parametrize(
     ("call", "words"),
     [

@@ -19,6 +19,11 @@ from jaxdecomp._numerics.scaling import default_tol, reciprocal
 from jaxdecomp._operators.base import Operator, deflated_normal
 
 
+def tie_width(values: Array, floor: Array) -> Array:
+    """How close to each value another must be to count as tied with it."""
+    return 2 * default_tol(values.dtype) * jnp.abs(values) + floor
+
+
 class Solved(NamedTuple):
     """A solved problem, all of it constant under differentiation."""
 
@@ -30,9 +35,7 @@ class Solved(NamedTuple):
 
     @property
     def tie_width(self) -> Array:
-        """How close to each value another must be to count as tied with it."""
-        values = self.pairs.values
-        return 2 * default_tol(values.dtype) * jnp.abs(values) + self.floor
+        return tie_width(self.pairs.values, self.floor)
 
 
 def solve_eigen(solved: Solved, rhs: Array) -> Array:

@@ -7,7 +7,8 @@ linear and needs only the finished basis, so memory stays at that of one basis.
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdecomp._numerics.products import column_dots, inner, matmul
+from jaxdecomp._numerics.noise import noise
+from jaxdecomp._numerics.products import column_dots, column_norms, inner, matmul
 from jaxdecomp._numerics.rules import Along, with_tangent
 from jaxdecomp._numerics.scaling import reciprocal
 from jaxdecomp._operators.base import Operator
@@ -15,13 +16,15 @@ from jaxdecomp._operators.base import Operator
 Tridiagonal = tuple[Array, Array, Array]
 
 
-def _lanczos_tangent(
-    along: Along, output: Tridiagonal, operator: Operator, start: Array, found: Tridiagonal
+def _propagate(
+    operator: Operator, found: Tridiagonal, pushed: Array, d_start: Array
 ) -> Tridiagonal:
-    """From βⱼ qⱼ₊₁ = A qⱼ − αⱼ qⱼ − βⱼ₋₁ qⱼ₋₁ and Qᴴ Q = I. A restart after breakdown is fixed."""
-    alpha, beta, basis = output
+    """The tangent for dA Q = `pushed`, from βⱼ qⱼ₊₁ = A qⱼ − αⱼ qⱼ − βⱼ₋₁ qⱼ₋₁ and Qᴴ Q = I.
+
+    A restart after breakdown is fixed.
+    """
+    alpha, beta, basis = found
     steps, dtype = len(alpha), basis.dtype
-    pushed, d_start = along(lambda a, start, _: (a.matmul(basis), start))
     couplings = jnp.pad(beta, 1)
     State = tuple[Array, Array, Array]
 
@@ -44,11 +47,26 @@ def _lanczos_tangent(
     residual = last - matmul(basis, inner(basis, last))
     columns = (basis, jnp.hstack([basis[:, 1:], residual]), pushed)
     known = (jnp.arange(steps), alpha, couplings[:-1], couplings[1:].at[-1].set(1))
-    state = (jnp.zeros_like(basis), jnp.zeros_like(start), d_start)
+    state = (jnp.zeros_like(basis), jnp.zeros_like(basis[:, :1]), d_start)
     (d_basis, _, _), (d_alpha, d_beta) = lax.scan(
         step, state, (*known, *(x.T[:, :, None] for x in columns))
     )
     return d_alpha, d_beta[:-1], d_basis
+
+
+def amplification(operator: Operator, found: Tridiagonal, seed: Array) -> Array:
+    """How far the basis moves per relative change of A, for a random one; ∞ after a breakdown."""
+    alpha, beta, basis = found
+    norm = jnp.max(jnp.abs(alpha)) + jnp.max(beta, initial=0)
+    pushed = noise(seed, (len(basis), len(alpha)), basis.dtype) * norm.astype(basis.dtype)
+    moved = _propagate(operator, found, pushed, jnp.zeros_like(basis[:, :1]))[2]
+    return jnp.where(jnp.all(beta > 0), jnp.max(column_norms(moved)), jnp.inf)
+
+
+def _lanczos_tangent(
+    along: Along, output: Tridiagonal, operator: Operator, start: Array, found: Tridiagonal
+) -> Tridiagonal:
+    return _propagate(operator, output, *along(lambda a, start, _: (a.matmul(output[2]), start)))
 
 
 @with_tangent(_lanczos_tangent)
