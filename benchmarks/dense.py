@@ -14,15 +14,15 @@ from jaxdecomp._solve import describe
 from jaxdecomp._solvers.routes import choose_route
 
 
-def product_seconds(a: jax.Array, k: int, hermitian: bool, matvecs: int) -> float:
+def product_seconds(a: jax.Array, k: int, hermitian: bool, matvecs: int, **details) -> float:
     """The time of only those products with `a` that the default route makes."""
-    route = choose_route(describe(Dense(a), k, hermitian), "auto")
+    route = choose_route(describe(Dense(a), k, hermitian, **details), "auto")
 
     def products(a):
         if route.gram and route.gram.formed:
             tall = Scaled(Dense(a), jnp.float32(1), a.shape[0] < a.shape[1])
             gram = gram_matrix(tall, route.gram.in_slabs)
-            return tall.rmatmul(tall.matmul(gram[:, :k]))
+            return tall.rmatmul(tall.matmul(gram[:, :k])) if route.gram.recheck else gram
 
         def step(_, x):
             image = matmul(a, x) if hermitian else inner(a, matmul(a, x))

@@ -7,7 +7,7 @@ import scipy.sparse.linalg
 
 import jaxdecomp as jd
 from benchmarks import matrices, peers
-from benchmarks.dense import gradient_error
+from benchmarks.dense import gradient_error, product_seconds
 from benchmarks.harness import Compiled, Outcome, Race, installed, value_error
 
 
@@ -35,7 +35,11 @@ def _race(title: str, x, k: int, exact: np.ndarray, target: float | None) -> Out
     ladder = (
         (f"tol={tol:g}", lambda tol=tol: jd.pca(data, k, tol=tol)) for tol in peers.TOLERANCES
     )
-    return race.finish(lambda: jd.pca(data, k), ladder)
+
+    def products(model) -> float:
+        return product_seconds(data, k, False, int(model.info.matvecs), left_wanted=False)
+
+    return race.finish(lambda: jd.pca(data, k), ladder, None if data is x else products)
 
 
 def _dense_race(title: str, x: np.ndarray, k: int, target: float | None) -> Outcome | None:

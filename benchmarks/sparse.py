@@ -10,6 +10,7 @@ import jaxdecomp as jd
 from benchmarks import matrices, peers
 from benchmarks.harness import Compiled, Outcome, Race, installed, seconds, to_host
 from jaxdecomp._operators.convert import as_operator
+from jaxdecomp._operators.locality import renumbered
 
 K = 10
 
@@ -17,7 +18,7 @@ K = 10
 def product_seconds(laplacian: scipy.sparse.csr_array, width: int = 16) -> float:
     """The time of one product with a block."""
     block = jnp.ones((laplacian.shape[0], width))
-    packed = Compiled(lambda a: a.prepared(), as_operator(laplacian))()
+    packed = Compiled(lambda a: a.prepared(), as_operator(renumbered(laplacian)[0]))()
     product = Compiled(lambda a, x: a.matmul(x), packed, block)
     product()
     return seconds(product)

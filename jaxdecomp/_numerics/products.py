@@ -35,7 +35,7 @@ def column_maxima(a: Array) -> Array:
 
 def real_diagonal(a: Array) -> Array:
     """By a masked sum, which fuses. `jnp.diagonal` gathers, and its gradient scatters."""
-    return column_sums(jnp.where(jnp.eye(len(a), dtype=bool), a.real, 0))
+    return jnp.sum(jnp.where(jnp.eye(len(a), dtype=bool), a.real, 0), axis=1)
 
 
 def _widened(x: Array, axis: int, terms: int, outputs: tuple[int, int]) -> Array:

@@ -39,10 +39,13 @@ class CentredDense(Dense):
     def entries(self) -> Array:
         return self._unweighted() * self.row
 
+    def terms(self, weights: Array, f: Elementwise) -> Array:
+        """weightᵢ f(zᵢⱼ), with the rows' own factors left out of z."""
+        values = f(self._unweighted())
+        return weights.astype(values.dtype) * values
+
     def column_sums(self, weights: Array, f: Elementwise) -> Array:
-        """Σᵢ weightᵢ f(zᵢⱼ), with the rows' own factors left out of z."""
-        terms = f(self._unweighted())
-        return jnp.sum(weights.astype(terms.dtype) * terms, axis=0, keepdims=True)
+        return jnp.sum(self.terms(weights, f), axis=0, keepdims=True)
 
 
 @pytree

@@ -140,11 +140,16 @@ def summarize(data: Data, weights: Array | None, center: bool, in_slabs: bool) -
     per_weight = reciprocal(jnp.sum(w))
 
     def averages(centred: Centred, *functions: Elementwise) -> list[Array]:
-        def sums(rows: tuple[Centred, Array]) -> list[Array]:
-            return [rows[0].column_sums(rows[1], f) for f in functions]
+        def slab_sums(slab: tuple[CentredDense, Array]) -> list[Array]:
+            # Kept apart from the sum, the terms take one pass instead of one per operation.
+            terms = (lax.optimization_barrier(slab[0].terms(slab[1], f)) for f in functions)
+            return [jnp.sum(x, axis=0, keepdims=True) for x in terms]
 
-        slab = max(_SLAB_ENTRIES // width, 2) if in_slabs and isinstance(centred, Dense) else count
-        totals = sum_over_slabs(sums, (centred, w), count, 0, slab)
+        if in_slabs and isinstance(centred, Dense):
+            size = max(_SLAB_ENTRIES // width, 2)
+            totals = sum_over_slabs(slab_sums, (centred, w), count, 0, size)
+        else:
+            totals = [centred.column_sums(w, f) for f in functions]
         return [total * per_weight.astype(total.dtype) for total in totals]
 
     # Deviations from one of the rows are exact, and exactly zero in a constant column.
