@@ -33,19 +33,16 @@ class CentredDense(Dense):
     row: Array
     column: Array
 
-    def _unweighted(self) -> Array:
+    def unweighted(self) -> Array:
         return jnp.where(self.row != 0, self.matrix - self.origin - self.offset, 0) * self.column
 
     def entries(self) -> Array:
-        return self._unweighted() * self.row
-
-    def terms(self, weights: Array, f: Elementwise) -> Array:
-        """weightᵢ f(zᵢⱼ), with the rows' own factors left out of z."""
-        values = f(self._unweighted())
-        return weights.astype(values.dtype) * values
+        return self.unweighted() * self.row
 
     def column_sums(self, weights: Array, f: Elementwise) -> Array:
-        return jnp.sum(self.terms(weights, f), axis=0, keepdims=True)
+        """Σᵢ weightᵢ f(zᵢⱼ), with the rows' own factors left out of z."""
+        terms = f(self.unweighted())
+        return jnp.sum(weights.astype(terms.dtype) * terms, axis=0, keepdims=True)
 
 
 @pytree
@@ -86,8 +83,8 @@ class CentredImplicitly(Operator):
             return by_columns(unweighted, lambda z: jnp.sum(weights * f(z), axis=0, keepdims=True))
         sparse, offset, column = self.base, self.offset[0], self.column[0]
         assert self.stored is not None
-        weight = jnp.where(self.stored, weights[sparse.rows, 0], 0)
-        terms = f((sparse.data - offset[sparse.columns]) * column[sparse.columns])
+        weight = jnp.where(self.stored, sparse.at_rows(weights[:, 0]), 0)
+        terms = f((sparse.data - sparse.at_columns(offset)) * sparse.at_columns(column))
         absent = _absent_weight(sparse, self.stored, weights[:, 0])
         present = sparse.sum_by_column(weight.astype(terms.dtype) * terms)
         return (present + absent.astype(terms.dtype) * f(-offset * column))[None]
@@ -104,7 +101,7 @@ def _absent_weight(sparse: Sparse, stored: Array, weights: Array) -> Array:
     """
 
     def spread(per_row: Array) -> Array:
-        return jnp.where(stored, per_row[sparse.rows], 0)
+        return jnp.where(stored, sparse.at_rows(per_row), 0)
 
     absent, unit = jnp.zeros((), weights.dtype), power_of_two(jnp.max(jnp.abs(weights)))
     for _ in range(2):

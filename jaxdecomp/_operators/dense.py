@@ -14,8 +14,8 @@ from jaxdecomp._numerics.pytree import pytree
 from jaxdecomp._numerics.rules import with_tangent
 from jaxdecomp._operators.base import Operator, Scaled
 
-_SLAB_LENGTH = 2048
-_PANEL_WIDTH = 128
+_SLAB_LENGTH = 1024
+_PANEL_WIDTH = 96
 
 
 @pytree
@@ -81,7 +81,7 @@ def gram_matrix(operator: Scaled, in_slabs: bool) -> Array:
     length, width = operator.shape
     if not in_slabs or length < 2 * _SLAB_LENGTH:
         return _whole_gram(operator)
-    count = min(max(width // _PANEL_WIDTH, 1), 4)
+    count = min(max(width // _PANEL_WIDTH, 1), 8)
 
     def lower_blocks(slab: Scaled) -> list[list[Array]]:
         panels = jnp.array_split(slab.entries(), count, axis=1)

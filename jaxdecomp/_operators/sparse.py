@@ -21,6 +21,11 @@ def _take(array: Array, index: Array) -> Array:
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+def _sum_into(length: int, index: Array, terms: Array) -> Array:
+    total = jnp.zeros((length, *terms.shape[1:]), terms.dtype)
+    return total.at[index].add(terms, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
 @pytree
 class Sparse(Operator):
     """Entries by coordinate. Duplicates add up; padding has value 0 and indices in range."""
@@ -52,8 +57,7 @@ class Sparse(Operator):
         return Sparse(self.data.conj(), self.columns, self.rows, size, self.column_order)
 
     def matmul(self, block: Array) -> Array:
-        terms = self.data[:, None] * _take(block, self.columns)
-        return jnp.zeros((self.size[0], block.shape[1]), terms.dtype).at[self.rows].add(terms)
+        return _sum_into(self.size[0], self.rows, self.data[:, None] * self.at_columns(block))
 
     def rmatmul(self, block: Array) -> Array:
         return self.adjoint().matmul(block)
@@ -66,8 +70,19 @@ class Sparse(Operator):
         fixed = lax.stop_gradient(self)
         return _Packed(self, _pack(fixed), _pack(fixed.adjoint()))
 
+    def at_rows(self, per_row: Array) -> Array:
+        """For each stored entry, the number that belongs to its row."""
+        return _take(per_row, self.rows)
+
+    def at_columns(self, per_column: Array) -> Array:
+        return _take(per_column, self.columns)
+
+    def count_by_column(self, terms: Array) -> Array:
+        """The sum in each column of `terms`, one per stored entry, where they add exactly."""
+        return _sum_into(self.size[1], self.columns, terms)
+
     def sum_by_column(self, terms: Array) -> Array:
-        """The sum in each column of `terms`, which has one number per stored entry.
+        """The same for any terms.
 
         A scatter adds one by one, and on repeated values its error grows with their number. So
         runs of about √rows terms are summed first.
@@ -75,16 +90,11 @@ class Sparse(Operator):
         order = self.column_order
         if order is None:
             order = jnp.argsort(self.columns, stable=False)
-        columns, run = _take(self.columns, order), math.isqrt(self.size[0]) + 1
-        slots = columns + jnp.arange(len(order), dtype=columns.dtype) // run
-        count = self.size[1] + len(order) // run
-        owners = jnp.zeros(count, columns.dtype).at[slots].set(columns)
-        partial = jnp.zeros(count, terms.dtype).at[slots].add(_take(terms, order))
-        return jnp.zeros(self.size[1], terms.dtype).at[owners].add(partial)
-
-    def count_by_column(self, counts: Array) -> Array:
-        """The same for integers, which add exactly."""
-        return jnp.zeros(self.size[1], counts.dtype).at[self.columns].add(counts)
+        stored, run = len(order), math.isqrt(self.size[0]) + 1
+        runs = jnp.arange(stored, dtype=self.columns.dtype) // run
+        slots, count = self.columns + _sum_into(stored, order, runs), self.size[1] + stored // run
+        owners = jnp.zeros(count, slots.dtype).at[slots].set(self.columns)
+        return _sum_into(self.size[1], owners, _sum_into(count, slots, terms))
 
     def without_duplicates(self) -> tuple["Sparse", Array]:
         """The same matrix with each position summed into one entry, and a mask of those."""
@@ -117,9 +127,9 @@ def _pack(matrix: Sparse) -> _Layout:
         order = matrix.row_order
         if order is None:
             order = jnp.argsort(rows, stable=False)
-        rows, columns, data = (_take(x, order) for x in (rows, columns, data))
+        columns, data = _take(columns, order), _take(data, order)
     width = min(math.ceil(1.2 * stored / row_count), _MAX_WIDTH)
-    lengths = jnp.zeros(row_count, rows.dtype).at[rows].add(1)
+    lengths = _sum_into(row_count, rows, jnp.ones_like(rows))
     ends = jnp.cumsum(lengths, dtype=rows.dtype)
     starts = ends - lengths
 

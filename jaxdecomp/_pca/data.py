@@ -9,6 +9,7 @@ import scipy.sparse
 from jax import Array, lax
 from jax.experimental.sparse import JAXSparse
 
+from jaxdecomp._numerics.products import matmul
 from jaxdecomp._numerics.scaling import epsilon, power_of_two, reciprocal, root
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.centred import Centred, CentredDense, CentredImplicitly, Elementwise
@@ -96,9 +97,9 @@ def shifted(data: Data, origin: Array, origin_low: Array, live: Array) -> Centre
     # A column that has a large mean and a small variance is stored in full, so there the origin
     # can come off the entries themselves.
     sparse, stored = operator.without_duplicates()
-    counted = stored & live[sparse.rows, 0]
+    counted = stored & sparse.at_rows(live[:, 0])
     full = sparse.count_by_column(counted.astype(jnp.int32)) == jnp.sum(live, dtype=jnp.int32)
-    high, fine = (jnp.where(full, part[0], 0)[sparse.columns] for part in (origin, origin_low))
+    high, fine = (sparse.at_columns(jnp.where(full, part[0], 0)) for part in (origin, origin_low))
     entries = (sparse.data - high) + (-fine if low is None else low - fine)
     sparse = dataclasses.replace(sparse, data=jnp.where(counted, entries, 0))
     return CentredImplicitly(sparse, stored, jnp.where(full, 0, origin + origin_low), row, one)
@@ -141,12 +142,12 @@ def summarize(data: Data, weights: Array | None, center: bool, in_slabs: bool) -
 
     def averages(centred: Centred, *functions: Elementwise) -> list[Array]:
         def slab_sums(slab: tuple[CentredDense, Array]) -> list[Array]:
-            # Kept apart from the sum, the terms take one pass instead of one per operation.
-            terms = (lax.optimization_barrier(slab[0].terms(slab[1], f)) for f in functions)
-            return [jnp.sum(x, axis=0, keepdims=True) for x in terms]
+            # On a CPU, a product is several times faster than a sum down the columns.
+            terms = (f(slab[0].unweighted()) for f in functions)
+            return [matmul(slab[1].T.astype(x.dtype), x) for x in terms]
 
-        if in_slabs and isinstance(centred, Dense):
-            size = max(_SLAB_ENTRIES // width, 2)
+        size = max(_SLAB_ENTRIES // width, 2)
+        if in_slabs and isinstance(centred, Dense) and count >= 2 * size:
             totals = sum_over_slabs(slab_sums, (centred, w), count, 0, size)
         else:
             totals = [centred.column_sums(w, f) for f in functions]
@@ -192,7 +193,7 @@ def _typical_row(data: Data, weights: Array | None) -> tuple[Array, Array]:
 
     def pick(entries: Array) -> Array:
         if isinstance(operator, Sparse):
-            return operator.sum_by_column(jnp.where(operator.rows == index, entries, 0))[None]
+            return operator.count_by_column(jnp.where(operator.rows == index, entries, 0))[None]
         if weights is None:
             return entries[:1]
         # A masked sum, since an index would gather a sharded matrix.
