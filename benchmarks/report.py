@@ -76,6 +76,7 @@ def write_page(outcomes: list[Outcome], studies: list[str]) -> None:
 
 def _draw(outcomes: list[Outcome], path: Path) -> None:
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
     figure = Figure((8.5, 1.3 + 0.36 * len(outcomes)), layout="constrained")
     ax, rows = figure.subplots(), range(len(outcomes))
@@ -88,8 +89,10 @@ def _draw(outcomes: list[Outcome], path: Path) -> None:
         ax.annotate(f"{ratio:.1f}×", (max(ratio, 1), row), (5, -3), textcoords="offset points")
     ax.axvline(1, color="black", linewidth=0.8)
     ax.set_xscale("log")
-    ax.margins(x=0.1)
+    ax.margins(x=0.13)
+    ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     ax.xaxis.set_major_formatter("{x:g}×")
+    ax.xaxis.set_minor_formatter("")
     ax.set_yticks(rows, [outcome.title for outcome in outcomes])
     ax.invert_yaxis()
     ax.set_xlabel(f"speed-up over the best peer at equal accuracy ({hardware()})")

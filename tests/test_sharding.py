@@ -12,13 +12,14 @@ import pytest
 def run_all(*argument_lists):
     command = [sys.executable, Path(__file__).with_name("sharded_program.py")]
     options = {
-        "env": os.environ | {"JAX_PLATFORMS": "cpu"},
+        # JAX 0.10 can deadlock in batched LAPACK calls unless there are more threads than devices.
+        "env": os.environ | {"JAX_PLATFORMS": "cpu", "PJRT_NPROC": "8"},
         "stdout": subprocess.PIPE,
         "text": True,
     }
     processes = [subprocess.Popen([*command, *extra], **options) for extra in argument_lists]
     try:
-        outputs = [process.communicate(timeout=600)[0] for process in processes]
+        outputs = [process.communicate(timeout=300)[0] for process in processes]
     finally:
         for process in processes:
             process.kill()
