@@ -67,6 +67,12 @@ def test_filter_copes_with_an_outlier_and_with_a_large_tie():
         assert_eigenpairs(jd.eigh(tied, 6, max_iter=100), tied.toarray())
 
 
+def test_a_value_just_beyond_a_huge_tie_is_found():
+    for rest in (np.zeros(50_000), np.linspace(0, 0.5, 50_000)):
+        a = scipy.sparse.diags_array(np.concatenate([[1.001], np.ones(50_000), rest]))
+        np.testing.assert_allclose(jd.eigh(a, 3).eigenvalues, [1.001, 1, 1], rtol=1e-5)
+
+
 def test_null_space_larger_than_the_basis():
     laplacian = scipy.sparse.block_diag([path_laplacian(20)] * 60).astype(np.float32)
     assert_eigenpairs(jd.eigh(laplacian, 4, which="smallest"), laplacian.toarray(), "smallest")

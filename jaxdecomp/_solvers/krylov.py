@@ -15,7 +15,7 @@ from jax import Array, lax
 from jaxdecomp._numerics.control import batch_max, select
 from jaxdecomp._numerics.noise import fill_block, fold, noise
 from jaxdecomp._numerics.pairs import Pairs, side
-from jaxdecomp._numerics.scaling import reciprocal, rounding_floor
+from jaxdecomp._numerics.scaling import default_tol, reciprocal, rounding_floor
 from jaxdecomp._solvers.audit import audit, may_hide_copies
 from jaxdecomp._solvers.basis import (
     Basis,
@@ -64,6 +64,7 @@ class _State(NamedTuple):
     far: Array  # the least `side * value` that the spectrum is thought to reach
     floor: Array
     excess: Array  # the worst ratio of residual to allowance at the last restart
+    met_tol: Array  # in any cycle so far
     active: Array
     # Common to the batch:
     cycle: Array
@@ -107,6 +108,7 @@ def _first_state(problem: Problem, plan: Plan) -> _State:
         far=zero + jnp.inf,
         floor=zero + problem.first_floor,
         excess=reciprocal(problem.allowance(zero + 1, zero + 1)),
+        met_tol=jnp.bool_(False),
         active=problem.usable,
         cycle=jnp.int32(0),
         steps=jnp.int32(steps),
@@ -156,7 +158,10 @@ def _cycle(problem: Problem, plan: Plan, state: _State) -> _State:
         problem.allowance(values, norm, state.floor), jnp.finfo(norm.dtype).tiny
     )
     excess = jnp.max(ratios[:k])
-    converged = excess <= 1
+    # A value just beyond a tie of m copies adds only 1/√m of its lead to the residuals. The next
+    # block is made of those residuals, so one more cycle finds it.
+    in_large_tie = jnp.abs(values[k - 1] - values[-1]) <= default_tol(norm.dtype) * norm
+    converged = (excess <= 1) & (state.met_tol | ~(in_large_tie & plan.filtered))
     left = None if vectors.left is None else vectors.left[:, :k]
     matvecs += state.best.matvecs
     found = Pairs(values[:k], vectors.right[:, :k], left, residuals[:k], converged, norm, matvecs)
@@ -183,6 +188,7 @@ def _cycle(problem: Problem, plan: Plan, state: _State) -> _State:
         far=far,
         floor=jnp.where(stalled, jnp.minimum(2 * state.floor, _MAX_FLOOR), state.floor),
         excess=excess,
+        met_tol=state.met_tol | (excess <= 1),
         active=active,
         cycle=cycle,
         steps=batch_max(jnp.where(active, _steps_needed(plan, state, excess), 1)),
