@@ -1,5 +1,7 @@
 """Sparse input."""
 
+import itertools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -62,9 +64,10 @@ def test_a_shuffled_grid_is_renumbered_and_the_answer_is_not():
 def test_filter_copes_with_an_outlier_and_with_a_large_tie():
     impurity = path_laplacian(1200) + scipy.sparse.diags_array(10.0 * (np.arange(1200) == 400))
     assert_eigenpairs(jd.eigh(impurity, 6, max_iter=20), impurity.toarray())
-    for rest in (np.zeros(596), np.linspace(0, 0.9, 596)):
-        tied = scipy.sparse.diags_array(np.concatenate([np.ones(4), np.full(600, 0.9999), rest]))
-        assert_eigenpairs(jd.eigh(tied, 6, max_iter=100), tied.toarray())
+    for value, top_of_rest in itertools.product((0.9999, 0.999), (0, 0.9, 0.999)):
+        values = np.concatenate([np.ones(4), np.full(600, value), np.linspace(0, top_of_rest, 596)])
+        tied = scipy.sparse.diags_array(values)
+        assert_eigenpairs(jd.eigh(tied, 6), tied.toarray())
 
 
 def test_a_value_just_beyond_a_huge_tie_is_found():

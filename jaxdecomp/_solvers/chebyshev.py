@@ -11,7 +11,7 @@ from jaxdecomp._numerics.products import column_norms, project_out
 from jaxdecomp._operators.base import Operator
 
 _FIRST_DEGREE = 32
-_MAX_DOUBLINGS = 4
+_MAX_DEGREE = 512
 # The most that one application may magnify the best pair, so that the others survive rounding.
 _MAX_GAIN = 1e5
 # A pair this accurate can be projected out on the way, and then no longer limits the degree.
@@ -26,25 +26,30 @@ class Filter(NamedTuple):
     centre: Array
     radius: Array
     degree: Array  # odd
+    next_limit: Array  # on the degree of the following filter
     locked: Array  # how many leading columns, all Ritz vectors, are projected out of the rest
     period: Array  # and after how many pairs of products each time
 
     @classmethod
     def identity(cls, like: Array) -> "Filter":
-        return cls(jnp.zeros_like(like), jnp.ones_like(like), *jnp.array([1, 0, 1], jnp.int32))
+        return cls(
+            jnp.zeros_like(like),
+            jnp.ones_like(like),
+            *jnp.array([1, _FIRST_DEGREE, 0, 1], jnp.int32),
+        )
 
 
 def design_filter(
-    values: Array, residuals: Array, excess: Array, far: Array, doublings: Array, needed: Array
+    values: Array, residuals: Array, excess: Array, far: Array, limit: Array, needed: Array
 ) -> Filter:
     """A filter that damps everything from the last of the Ritz `values` to `far`.
 
     The wanted pairs' `residuals` must still fall by the factors in `excess`. `far` is only an
-    estimate of the spectrum's other end. The limit on the degree doubles from cycle to cycle, so a
+    estimate of the spectrum's other end. The `limit` on the degree doubles each cycle, so a
     value beyond `far` shows up in the basis, and corrects it, before it can swamp the rest.
     """
     wanted = values[: len(excess)]
-    limit = (_FIRST_DEGREE << jnp.minimum(doublings, _MAX_DOUBLINGS)).astype(far.dtype)
+    limit = limit.astype(far.dtype)
     span = (1 + _OVERSHOOT) * (far - wanted[-1])
     far = wanted[-1] + span
     # The lower bound keeps a gain of cosh(3) for the last pair even if all kept values tie with it.
@@ -67,6 +72,7 @@ def design_filter(
         centre=jnp.where(usable, centre, 0),
         radius=jnp.where(usable, radius, jnp.inf),
         degree=jnp.minimum(degree, safe_degree(growth[locked])) | 1,
+        next_limit=jnp.minimum(2 * limit, _MAX_DEGREE).astype(jnp.int32),
         locked=locked,
         period=jnp.maximum(safe_degree(growth[0]) // 2, 1),
     )

@@ -173,11 +173,11 @@ def _cycle(problem: Problem, plan: Plan, state: _State) -> _State:
 
     polynomial = state.polynomial
     if plan.filtered:
-        # Within a tie, a high degree can add more rounding error than it removes; a low one cleans.
-        setback = (excess > state.excess) & (polynomial.degree > 256)
-        doublings = jnp.where(setback, 0, state.cycle)
+        # Within a tie, a high degree can add more rounding error than it removes; low ones clean.
+        setback = in_large_tie & (excess > state.excess) & (polynomial.degree > 100)
+        limit = jnp.where(setback, 1, polynomial.next_limit)
         polynomial = design_filter(
-            values, residuals[:k], ratios[:k], direction * far, doublings, active
+            values, residuals[:k], ratios[:k], direction * far, limit, active
         )
 
     return _State(
