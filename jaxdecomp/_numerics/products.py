@@ -66,9 +66,8 @@ def inner(a: Array, b: Array) -> Array:
         # XLA transposes the left factor. The barrier stops it from swapping the two back.
         return adjoint(lax.optimization_barrier(inner(b, a)))
     a, b = (_widened(x, 1, len(x), (rows, columns)) for x in (a, b))
-    return lax.dot_general(a.conj(), b, (((0,), (0,)), ((), ())), precision=HIGHEST)[
-        :rows, :columns
-    ]
+    over_rows = (((0,), (0,)), ((), ()))
+    return lax.dot_general(a.conj(), b, over_rows, precision=HIGHEST)[:rows, :columns]
 
 
 def hermitian_part(a: Array) -> Array:

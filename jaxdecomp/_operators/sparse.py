@@ -21,6 +21,11 @@ def _take(array: Array, index: Array) -> Array:
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+def _sorting(index: Array, known: Array | None) -> Array:
+    """The permutation that sorts `index`, unless it is `known` already."""
+    return jnp.argsort(index, stable=False) if known is None else known
+
+
 def _sum_into(length: int, index: Array, terms: Array) -> Array:
     total = jnp.zeros((length, *terms.shape[1:]), terms.dtype)
     return total.at[index].add(terms, mode="promise_in_bounds", wrap_negative_indices=False)
@@ -87,9 +92,7 @@ class Sparse(Operator):
         A scatter adds one by one, and on repeated values its error grows with their number. So
         runs of about √rows terms are summed first.
         """
-        order = self.column_order
-        if order is None:
-            order = jnp.argsort(self.columns, stable=False)
+        order = _sorting(self.columns, self.column_order)
         stored, run = len(order), math.isqrt(self.size[0]) + 1
         runs = jnp.arange(stored, dtype=self.columns.dtype) // run
         slots, count = self.columns + _sum_into(stored, order, runs), self.size[1] + stored // run
@@ -124,9 +127,7 @@ def _pack(matrix: Sparse) -> _Layout:
     row_count, stored = matrix.size[0], len(matrix.data)
     rows, columns, data = matrix.rows, matrix.columns, matrix.data
     if not matrix.sorted_by_row:
-        order = matrix.row_order
-        if order is None:
-            order = jnp.argsort(rows, stable=False)
+        order = _sorting(rows, matrix.row_order)
         columns, data = _take(columns, order), _take(data, order)
     width = min(math.ceil(1.2 * stored / row_count), _MAX_WIDTH)
     lengths = _sum_into(row_count, rows, jnp.ones_like(rows))

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxdecomp._derivatives.matrix_function import hermitian_function, sample
 from jaxdecomp._eigh import eigenpairs
 from jaxdecomp._failure import Info, enforce, rescaled
-from jaxdecomp._numerics.products import adjoint, column_norms, inner, matmul
+from jaxdecomp._numerics.products import adjoint, column_norms, inner, matmul, real_diagonal
 from jaxdecomp._numerics.scaling import power_of_two, reciprocal, root, rounding_floor
 from jaxdecomp._operators.base import Operator, Scaled
 from jaxdecomp._operators.dense import Dense
@@ -232,7 +232,7 @@ def _fit_moments(
             unit = jnp.where(jnp.diagonal(spread) == 0, 0, unit)
             mean = (jnp.zeros_like(m.mean),) * 2
         spread = spread * bessel(m._concentration).astype(dtype)
-        scaling = choose_scaling(unit, jnp.diagonal(spread).real, recipe.standardize)
+        scaling = choose_scaling(unit, real_diagonal(spread), recipe.standardize)
         factor = scaling.factor.astype(dtype)
         found = eigenpairs(Dense(spread * factor * factor[:, None]), start, settings, task, route)
         deviations = root(found.eigenvalues)

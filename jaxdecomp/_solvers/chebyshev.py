@@ -33,9 +33,12 @@ class Filter(NamedTuple):
     @classmethod
     def identity(cls, like: Array) -> "Filter":
         return cls(
-            jnp.zeros_like(like),
-            jnp.ones_like(like),
-            *jnp.array([1, _FIRST_DEGREE, 0, 1], jnp.int32),
+            centre=jnp.zeros_like(like),
+            radius=jnp.ones_like(like),
+            degree=jnp.int32(1),
+            next_limit=jnp.int32(_FIRST_DEGREE),
+            locked=jnp.int32(0),
+            period=jnp.int32(1),
         )
 
 
