@@ -3,15 +3,15 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxdecomp._solve import describe
+from jaxdecomp._solvers.routes import choose_route
 
 import jaxdecomp as jd
 from benchmarks import matrices, peers
 from benchmarks.harness import Compiled, Outcome, Race, installed, seconds, to_host, value_error
-from jaxdecomp._numerics.products import inner, matmul
+from jaxdecomp._kernels.products import inner, matmul
 from jaxdecomp._operators.base import Scaled
 from jaxdecomp._operators.dense import Dense, gram_matrix
-from jaxdecomp._solve import describe
-from jaxdecomp._solvers.routes import choose_route
 
 
 def product_seconds(a: jax.Array, k: int, hermitian: bool, matvecs: int, **details) -> float:

@@ -5,18 +5,18 @@
 [3.0, 2.0]
 """
 
-from jaxdecomp._eigh import eigh
+from jaxdecomp._api.eigh import eigh
+from jaxdecomp._api.svd import randomized_svd, svd
 from jaxdecomp._failure import ConvergenceError, Info
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.function import hessian_operator, operator
-from jaxdecomp._operators.survey import Status
 from jaxdecomp._pca.fit import pca
 from jaxdecomp._pca.moments import Moments, moments
 from jaxdecomp._pca.result import PCAResult
 from jaxdecomp._pca.whitening import whiten
 from jaxdecomp._quadrature import LanczosResult, SpectralDensity, lanczos, spectral_density
 from jaxdecomp._results import EighResult, SVDResult
-from jaxdecomp._svd import randomized_svd, svd
+from jaxdecomp._status import Status
 
 __all__ = [
     "ConvergenceError",

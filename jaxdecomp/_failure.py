@@ -1,7 +1,6 @@
 """The failure policy: raise on concrete values, and give NaN where nothing can raise."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -9,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdecomp._numerics.pytree import pytree
-from jaxdecomp._operators.survey import Status
-from jaxdecomp._transforms import compiled, is_traced
+from jaxdecomp._jax.pytree import pytree
+from jaxdecomp._jax.transforms import compiled, is_traced
+from jaxdecomp._status import Status, fault, first_fault
 
 Tree = TypeVar("Tree")
 
@@ -22,7 +21,8 @@ _REFUSALS = {
     ),
     Status.NOT_HERMITIAN: (
         "is not Hermitian (symmetric); use svd for a general matrix, "
-        "or pass (a + aᴴ) / 2 if that is what you mean"
+        "or pass (a + aᴴ) / 2 if that is what you mean; if it stores only one triangle, "
+        "pass a + aᴴ with the diagonal halved"
     ),
     Status.NOT_LINEAR: (
         "is not linear, or its products are mostly rounding error; for the Jacobian of a "
@@ -120,14 +120,17 @@ def refuse_bad_input(tree: Tree, status: Array, strict: bool | Array = False) ->
     return tree
 
 
-def enforce(result: Any, strict: bool | Array, last_resort: Callable[[], Any] | None = None) -> Any:
-    """Apply the whole policy. `last_resort` replaces a concrete result that has not converged."""
+def has_not_converged(result: Any) -> bool:
+    """Whether a concrete result's input was fit, and yet some member did not converge."""
+    return _worst(result.info.status)[0] == Status.NOT_CONVERGED
+
+
+def enforce(result: Any, strict: bool | Array) -> Any:
+    """Apply the whole policy."""
     result = refuse_bad_input(result, result.info.status, strict)
     if is_traced(result):
         return result
     worst, subject = _worst(result.info.status)
-    if worst == Status.NOT_CONVERGED and last_resort is not None:
-        return last_resort()
     if worst == Status.NOT_CONVERGED and strict:
         raise ConvergenceError(
             f"the solver did not converge on {subject}: the largest residual is "
@@ -142,8 +145,8 @@ def enforce(result: Any, strict: bool | Array, last_resort: Callable[[], Any] | 
 
 def make_info(status: Array, converged: Array, residuals: Array, matvecs: Array) -> Info:
     """`status` is the input's. A solver's failure counts only if the input was fit."""
-    residuals = jnp.where(status == Status.CONVERGED, residuals, jnp.nan)
-    status = jnp.where((status == Status.CONVERGED) & ~converged, Status.NOT_CONVERGED, status)
+    residuals = jnp.where(status == 0, residuals, jnp.nan)
+    status = first_fault(status, fault(~converged, Status.NOT_CONVERGED))
     return Info(status == Status.CONVERGED, status.astype(jnp.int32), residuals, matvecs)
 
 

@@ -1,26 +1,24 @@
 """The results of `eigh` and `svd`.
 
-Beside the pairs, each holds its subspace and core. They equal the pairs in value, but their
-derivatives exist at ties, so `reconstruct` is built from them.
+Beside the pairs, each holds its subspace and core. Their vectors are the same up to sign, but have
+derivatives at ties, so `reconstruct` is built from them.
 """
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 
-from jaxdecomp._derivatives.matrix_function import (
-    Samples,
-    hermitian_function,
-    sample,
-    singular_function,
-    singular_ratio,
-)
 from jaxdecomp._failure import Info, brief
-from jaxdecomp._numerics.products import adjoint, matmul
-from jaxdecomp._numerics.pytree import pytree
-from jaxdecomp._numerics.rules import vanishing
-from jaxdecomp._transforms import compiled, over_batch
+from jaxdecomp._jax.program import Program, trace
+from jaxdecomp._jax.pytree import pytree
+from jaxdecomp._jax.transforms import compiled, over_batch
+from jaxdecomp._kernels.products import adjoint, matmul
+from jaxdecomp._operators.base import Operator
+from jaxdecomp._subspace.matrix_function import Curve, hermitian_function, two_sided_product
+from jaxdecomp._subspace.subspace import Subspace
 
 
 class _Unpacks:
@@ -42,6 +40,39 @@ class _Unpacks:
         fields = "".join(f"{name}={brief(getattr(self, name))}, " for name in self._fields)
         return f"{type(self).__name__}({fields}converged={brief(self.info.converged)})"
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_errors" not in state:  # format 1 has one error bound for all values
+            sizes = abs(state["S" if "S" in state else "eigenvalues"])
+            bound = jnp.finfo(sizes.dtype).eps * (sizes + sizes.max(axis=-1, keepdims=True))
+            state = state | {"_errors": bound}
+        vars(self).update(state)
+
+
+def _traced(f: Callable[[Array], Array] | None, errors: Array) -> Program | None:
+    """`f` on one member's values, as a pytree whose leaves are all that it closes over."""
+
+    def heights(x: Array) -> Array:
+        assert f is not None
+        y = jnp.asarray(f(x))
+        if y.shape not in (x.shape, ()):
+            raise ValueError(
+                f"f must give one number per value, as an elementwise function does, but it maps "
+                f"shape {x.shape} to {y.shape}; for a different f in each batch member, use vmap"
+            )
+        dtype = jnp.promote_types(x.dtype, jnp.complex64) if jnp.iscomplexobj(y) else x.dtype
+        return jnp.broadcast_to(y.astype(dtype), x.shape)
+
+    values = jax.ShapeDtypeStruct(errors.shape[-1:], errors.dtype)
+    return None if f is None else trace(heights, values)[0]
+
+
+def _curve(f: Program, core: Array, errors: Array) -> Curve:
+    return Curve.of(jax.tree_util.Partial(_only_output, f), core, errors)
+
+
+def _only_output(f: Program, x: Array) -> Array:
+    return f([x])[0]
+
 
 @pytree
 class EighResult(_Unpacks):
@@ -62,27 +93,38 @@ class EighResult(_Unpacks):
     info: Info
     _basis: Array
     _core: Array
+    _errors: Array
 
     _fields = ("eigenvalues", "eigenvectors")
+
+    @classmethod
+    def of(
+        cls, subspace: Subspace, info: Info, operator: Operator, reference: Array | None
+    ) -> "EighResult":
+        values, (vectors,) = subspace.pairs(reference)
+        core, _, errors = subspace.unscaled()
+        return cls(values, operator.unflatten(vectors, 1), info, subspace.bases[0], core, errors)
 
     def reconstruct(self, f: Callable[[Array], Array] | None = None) -> Array:
         """V f(Λ) Vᴴ, of shape `(..., n, n)`, with two exact derivatives even where values tie.
 
-        `f` is any elementwise JAX function, and gradients reach what it closes over.
+        `f` is any JAX function of one member's k values, elementwise or not, and gradients reach
+        what it closes over. A value that is within its own error of zero reaches it as zero.
 
         >>> jd.eigh(jnp.eye(2) / 4).reconstruct(jax.lax.rsqrt).round().tolist()
         [[2.0, 0.0], [0.0, 2.0]]
         """
-        samples = None if f is None else sample(f, self._core)
-        return _hermitian_product(self._basis, self._core, samples)
+        return _hermitian_product(self._basis, self._core, self._errors, _traced(f, self._errors))
 
 
 @compiled
-def _hermitian_product(basis: Array, core: Array, samples: Samples | None) -> Array:
-    if samples is not None:
-        core = over_batch(hermitian_function, core.shape[:-2])(samples, core)
-    basis = basis.astype(core.dtype)
-    return matmul(matmul(basis, core), adjoint(basis))
+def _hermitian_product(basis: Array, core: Array, errors: Array, f: Program | None) -> Array:
+    def member(basis: Array, core: Array, errors: Array) -> Array:
+        middle = core if f is None else hermitian_function(_curve(f, core, errors), core)
+        basis = basis.astype(middle.dtype)
+        return matmul(matmul(basis, middle), adjoint(basis))
+
+    return over_batch(member, core.shape[:-2])(basis, core, errors)
 
 
 @pytree
@@ -106,39 +148,38 @@ class SVDResult(_Unpacks):
     _left: Array
     _core: Array
     _right: Array
-    # With all triplets of a tall matrix, A V − U S (of a wide one, Aᴴ U − V Sᴴ). It is zero, but
-    # its derivative holds what U cannot follow at zero singular values.
     _spill: Array | None
+    _errors: Array
 
     _fields = ("U", "S", "Vh")
+
+    @classmethod
+    def of(
+        cls, subspace: Subspace, info: Info, operator: Operator, reference: Array | None
+    ) -> "SVDResult":
+        values, (v, u) = subspace.pairs(reference)
+        v_rows = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0).conj(), operator.unflatten(v, 1))
+        (right, left), (core, spill, errors) = subspace.bases, subspace.unscaled()
+        return cls(operator.unflatten(u, 0), values, v_rows, info, left, core, right, spill, errors)
 
     def reconstruct(self, f: Callable[[Array], Array] | None = None) -> Array:
         """U f(S) Vh, of shape `(..., m, n)`, with two exact derivatives even where values tie.
 
-        `f` is any elementwise JAX function, and gradients reach what it closes over.
+        `f` is any JAX function of one member's k values, elementwise or not, and gradients reach
+        what it closes over. A value that is within its own error of zero reaches it as zero.
 
         >>> polar = jd.svd(jnp.array([[2.0, 1.0], [-1.0, 2.0]])).reconstruct(jnp.ones_like)
         >>> bool(jnp.allclose(polar.T @ polar, jnp.eye(2), atol=1e-6))
         True
         """
-        samples = None if f is None else sample(f, self._core)
-        return _singular_product(self._left, self._core, self._right, self._spill, samples)
+        factors = self._left, self._core, self._right, self._spill, self._errors
+        return _singular_product(factors, _traced(f, self._errors))
 
 
 @compiled
-def _singular_product(
-    left: Array, core: Array, right: Array, spill: Array | None, samples: Samples | None
-) -> Array:
-    batch_shape, tall = core.shape[:-2], left.shape[-2] >= right.shape[-2]
-    middle = core if samples is None else over_batch(singular_function, batch_shape)(samples, core)
-    left, right = left.astype(middle.dtype), adjoint(right).astype(middle.dtype)
-    long_factor = matmul(left, middle) if tall else matmul(middle, right)
-    if spill is not None:
-        spill = (spill if tall else adjoint(spill)).astype(middle.dtype)
-        if samples is not None:
-            ratio = over_batch(singular_ratio, batch_shape)(
-                samples, core if tall else adjoint(core)
-            )
-            spill = matmul(spill, ratio) if tall else matmul(ratio, spill)
-        long_factor += vanishing(spill)
-    return matmul(long_factor, right) if tall else matmul(left, long_factor)
+def _singular_product(factors: tuple[Any, ...], f: Program | None) -> Array:
+    def member(left: Array, core: Array, right: Array, spill: Array | None, errors: Array) -> Array:
+        curve = None if f is None else _curve(f, core, errors)
+        return two_sided_product(curve, (right, left), core, spill)
+
+    return over_batch(member, factors[1].shape[:-2])(*factors)

@@ -17,6 +17,7 @@ from helpers import (
     with_singular_values,
 )
 from jax.test_util import check_grads
+from solvers import LANCZOS
 
 import jaxdecomp as jd
 
@@ -134,14 +135,16 @@ def test_a_loss_on_values_needs_no_solve(solve):
 
 
 def test_backward_pass_stores_nothing_per_iteration():
-    def largest_array(max_iter):
-        def loss(a):
-            return jd.svd(a, K, method="lanczos", max_iter=max_iter).reconstruct().sum()
+    """A loop that is differentiated step by step would stack its states, in a `scan`."""
 
-        jaxpr = jax.make_jaxpr(jax.grad(loss))(jnp.ones((100, 100)))
-        return max(v.aval.size for equation in equations(jaxpr) for v in equation.outvars)
+    def loss(a):
+        return jd.svd(a, K, method=LANCZOS).reconstruct().sum()
 
-    assert largest_array(10) == largest_array(10_000) == 100 * 100
+    jaxpr = jax.make_jaxpr(jax.grad(loss))(jnp.ones((100, 100)))
+    scans = [e for e in equations(jaxpr) if e.primitive.name == "scan"]
+    stacked = [v.aval.size for e in scans for v in e.outvars if v.aval.ndim > 2]
+    assert max(stacked, default=0) <= 2 * 100 * K
+    assert max(v.aval.size for e in equations(jaxpr) for v in e.outvars) == 100 * 100
 
 
 def test_a_failed_solve_gives_nan_for_that_member_alone():

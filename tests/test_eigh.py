@@ -87,12 +87,6 @@ def test_defaults_converge_where_krylov_cannot(x64):
     assert_eigenpairs(jax.jit(lambda a: jd.eigh(a, 3, which="smallest"))(a), a, "smallest")
 
 
-def test_large_concrete_call_falls_back_to_dense(monkeypatch):
-    monkeypatch.setattr("jaxdecomp._options.DEFAULT_MAX_ITER", 1)
-    a = hermitian(gaussian((1100, 1100), np.float32))
-    assert_eigenpairs(jd.eigh(a, 2), a)
-
-
 @pytest.mark.parametrize(("n", "k"), [(1, 1), (3, None), (7, 7), (7, 1)])
 def test_edges_of_shape(n, k):
     a = hermitian(gaussian((n, n), np.float32))

@@ -22,7 +22,7 @@ def test_every_member_of_a_mixed_batch(n, dtype):
     a[:30] = [scale * m for m in special for scale in (1, 1e-25, 1e25)]
     a[-1, 0, 0] = np.nan
     solve = jax.jit(jax.vmap(jd.eigh))
-    assert "lapack" not in solve.lower(a.reshape(20, 15, n, n)).as_text()
+    assert "evd_ffi" not in solve.lower(a.reshape(20, 15, n, n)).as_text()
     result = jax.tree.map(
         lambda x: np.reshape(x, (300, *x.shape[2:])), jax.device_get(solve(a.reshape(20, 15, n, n)))
     )

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import gaussian, hermitian, path_laplacian, with_eigenvalues
+from helpers import central_difference, gaussian, hermitian, path_laplacian, with_eigenvalues
 from jax.test_util import check_grads
 
 import jaxdecomp as jd
@@ -85,3 +85,23 @@ def test_density_derivatives_at_repeated_values(dtype):
 def test_misuse(call, words):
     with pytest.raises(ValueError, match=words):
         call()
+
+
+@pytest.mark.parametrize("steps", [64, 200])
+def test_log_determinant_of_an_ill_conditioned_kernel_in_float32(steps):
+    x = np.random.default_rng(0).uniform(size=(1000, 2)).astype(np.float32)
+    squares = ((x[:, None] - x) ** 2).sum(-1)
+
+    def kernel(length, squares, xp=jnp):
+        return xp.exp(-squares / 2 / length**2) + 1e-4 * xp.eye(1000)
+
+    def logdet(length, squares):
+        density = jd.spectral_density(kernel(length, squares), steps=steps, probes=8)
+        return 1000 * density.weights @ jnp.log(density.nodes)
+
+    def exact(length):
+        return np.linalg.slogdet(kernel(length, squares.astype(float), np))[1]
+
+    value, slope = jax.jit(jax.value_and_grad(logdet))(0.2, squares)
+    assert value == pytest.approx(exact(0.2), rel=0.01)
+    assert slope == pytest.approx(central_difference(exact, 0.2, 1), rel=0.15)

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxdecomp as jd
+from jaxdecomp._solvers.krylov import Krylov
 
 N, K = 140, 14
 SPECTRA = {
@@ -120,11 +121,10 @@ def test_fixed_sketch_reports_its_true_residuals():
     assert_triplets(jd.randomized_svd(low_rank, 4, n_iter=0), low_rank)
 
 
-def test_iterative_routes_do_not_copy_the_matrix():
-    for solve, shape in [(jd.svd, (4096, 3000)), (jd.eigh, (4096, 4096))]:
-        a = jax.ShapeDtypeStruct(shape, jnp.float32)
-        memory = jax.jit(solve, static_argnums=1).lower(a, 8).compile().memory_analysis()
-        assert memory.temp_size_in_bytes < 4 * a.size / 4
+def test_iterative_solvers_do_not_copy_the_matrix():
+    a, krylov = jax.ShapeDtypeStruct((4096, 3000), jnp.float32), Krylov(8, 16, 56)
+    memory = jax.jit(lambda a: jd.svd(a, 8, method=krylov)).lower(a).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 4 * a.size / 4
 
 
 def test_hard_spectra_in_a_batch_of_small_gram_matrices():

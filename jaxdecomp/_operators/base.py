@@ -1,15 +1,18 @@
 """The operator interface, and the views of an operator that solvers and rules work on."""
 
 import abc
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jaxdecomp._numerics.control import when
-from jaxdecomp._numerics.products import adjoint, hermitian_part, project_out
-from jaxdecomp._numerics.pytree import pytree, static
+from jaxdecomp._jax.control import when
+from jaxdecomp._jax.pytree import pytree, static
+from jaxdecomp._kernels.products import adjoint, hermitian_part
+
+_COLUMNS_AT_ONCE = 32
 
 
 class Operator(abc.ABC):
@@ -23,6 +26,7 @@ class Operator(abc.ABC):
     ((3, 3), 6.0)
     """
 
+    storage: ClassVar[Literal["array", "sparse", "function"]] = "function"
     # Whether products may err by more than the rounding of their dtype.
     noisy: ClassVar[bool] = False
 
@@ -50,9 +54,47 @@ class Operator(abc.ABC):
         """Whether the map is Hermitian by construction."""
         return False
 
-    def prepared(self) -> "Operator":
-        """The same map, laid out for many products."""
+    @property
+    def sharded(self) -> bool:
+        """Whether one member may lie on several devices, so that a copy would gather it."""
+        return False
+
+    @property
+    def given_adjoint(self) -> bool:
+        """Whether `rmatmul` is the user's own code, which may be wrong."""
+        return False
+
+    def prepared(self, adjoint: bool = True) -> "Operator":
+        """The same map, laid out for many products; with its adjoint too, unless that is rare."""
         return self
+
+    def diagonal(self) -> Array:
+        """The diagonal of a square matrix whose entries are stored."""
+        raise NotImplementedError
+
+    def shifted(self, shift: Array) -> "Operator":
+        """A − shift·I for stored entries, subtracted from them so that products lose no digits."""
+        raise NotImplementedError
+
+    def map_entries(self, f: Callable[[Array, Array, Array], Array]) -> "Operator":
+        """The matrix of `f(row, column, entry)` over the stored entries."""
+        raise NotImplementedError
+
+    def gram(self, factor: Array, flipped: bool, in_slabs: bool) -> Array:
+        """Bᴴ B as an array, where B is `factor` · A, or its adjoint if `flipped`."""
+        view = Scaled(self.prepared(), factor, flipped)
+        return view.by_columns(view.rmatmul)
+
+    def by_columns(self, reduce: Callable[[Array], Array]) -> Array:
+        """`reduce` of the columns, a few at a time, joined along the last axis."""
+        width = self.shape[1]
+
+        def some(first: Array) -> Array:
+            picks = jnp.arange(width)[:, None] == first + jnp.arange(_COLUMNS_AT_ONCE)
+            return reduce(self.matmul(picks.astype(self.dtype)))
+
+        parts = lax.map(some, jnp.arange(0, width, _COLUMNS_AT_ONCE))
+        return jnp.moveaxis(parts, 0, 1).reshape(parts.shape[1], -1)[:, :width]
 
     def entries(self) -> Array:
         """The map as an array, found by as few products as it takes."""
@@ -100,8 +142,8 @@ class Scaled(Operator):
         product = self.base.rmatmul if transposed else self.base.matmul
         return product(block) * self.factor.astype(self.dtype)
 
-    def prepared(self) -> "Scaled":
-        return Scaled(self.base.prepared(), self.factor, self.flipped)
+    def prepared(self, adjoint: bool = True) -> "Scaled":
+        return Scaled(self.base.prepared(adjoint), self.factor, self.flipped)
 
     def entries(self) -> Array:
         matrix = self.base.entries() * self.factor.astype(self.dtype)
@@ -133,8 +175,8 @@ class HermitianPart(Operator):
 
     rmatmul = matmul
 
-    def prepared(self) -> "HermitianPart":
-        return HermitianPart(self.base.prepared(), self.skewed)
+    def prepared(self, adjoint: bool = True) -> "HermitianPart":
+        return HermitianPart(self.base.prepared(adjoint=False), self.skewed)
 
     def entries(self) -> Array:
         return hermitian_part(self.base.entries())
@@ -158,9 +200,3 @@ class Normal(Operator):
         return self.base.rmatmul(self.base.matmul(block))
 
     rmatmul = matmul
-
-
-def deflated_normal(operator: Operator, left: Array, right: Array, block: Array) -> Array:
-    """Aᴴ A block, with known singular vectors taken out on both sides of both products."""
-    image = project_out(left, operator.matmul(project_out(right, block)))
-    return project_out(right, operator.rmatmul(image))

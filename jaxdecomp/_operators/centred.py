@@ -10,16 +10,14 @@ from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jaxdecomp._numerics.products import matmul
-from jaxdecomp._numerics.pytree import pytree
-from jaxdecomp._numerics.scaling import power_of_two
+from jaxdecomp._jax.pytree import pytree
+from jaxdecomp._kernels.products import matmul
+from jaxdecomp._kernels.scaling import power_of_two
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.dense import Dense
 from jaxdecomp._operators.sparse import Sparse
-
-_COLUMNS_AT_ONCE = 32
 
 Elementwise = Callable[[Array], Array]
 
@@ -73,14 +71,14 @@ class CentredImplicitly(Operator):
         block = self.row * block
         return self.column.T * (self.base.rmatmul(block) - self.offset.T.conj() * block.sum(axis=0))
 
-    def prepared(self) -> "CentredImplicitly":
-        return dataclasses.replace(self, base=self.base.prepared())
+    def prepared(self, adjoint: bool = True) -> "CentredImplicitly":
+        return dataclasses.replace(self, base=self.base.prepared(adjoint))
 
     def column_sums(self, weights: Array, f: Elementwise) -> Array:
         """Σᵢ weightᵢ f(zᵢⱼ), with the rows' own factors left out of z."""
         if not isinstance(self.base, Sparse):
             unweighted = dataclasses.replace(self, row=jnp.ones_like(self.row))
-            return by_columns(unweighted, lambda z: jnp.sum(weights * f(z), axis=0, keepdims=True))
+            return unweighted.by_columns(lambda z: jnp.sum(weights * f(z), axis=0, keepdims=True))
         sparse, offset, column = self.base, self.offset[0], self.column[0]
         assert self.stored is not None
         weight = jnp.where(self.stored, sparse.at_rows(weights[:, 0]), 0)
@@ -111,15 +109,3 @@ def _absent_weight(sparse: Sparse, stored: Array, weights: Array) -> Array:
         absent += unit * missing.astype(unit.dtype)
         weights -= unit * digits.astype(unit.dtype)
     return absent + (weights.sum() - sparse.sum_by_column(spread(weights)))
-
-
-def by_columns(operator: Operator, reduce: Callable[[Array], Array]) -> Array:
-    """`reduce` of the operator's columns, a few at a time, joined along the last axis."""
-    width = operator.shape[1]
-
-    def some(first: Array) -> Array:
-        picks = jnp.arange(width)[:, None] == first + jnp.arange(_COLUMNS_AT_ONCE)
-        return reduce(operator.matmul(picks.astype(operator.dtype)))
-
-    parts = lax.map(some, jnp.arange(0, width, _COLUMNS_AT_ONCE))
-    return jnp.moveaxis(parts, 0, 1).reshape(parts.shape[1], -1)[:, :width]

@@ -9,6 +9,7 @@ import scipy.sparse
 from jax import Array
 from jax.experimental.sparse import BCOO, BCSR
 
+from jaxdecomp._jax.transforms import may_be_sharded
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.dense import Dense
 from jaxdecomp._operators.sparse import Sparse
@@ -70,7 +71,7 @@ def as_operator(a: Any) -> Operator:
     matrix = as_array(a)
     if matrix.ndim < 2:
         raise ValueError(f"expected a matrix or a batch of them, but got shape {matrix.shape}")
-    return Dense(matrix)
+    return Dense(matrix, spread=may_be_sharded(matrix))
 
 
 def canonical_csr(a: Any) -> Any:

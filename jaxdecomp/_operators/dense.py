@@ -1,17 +1,17 @@
 """Operators that hold every entry."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxdecomp._numerics.control import batch_max
-from jaxdecomp._numerics.products import adjoint, inner, matmul
-from jaxdecomp._numerics.pytree import pytree
-from jaxdecomp._numerics.rules import with_tangent
+from jaxdecomp._jax.control import batch_max
+from jaxdecomp._jax.pytree import pytree, static
+from jaxdecomp._jax.rules import with_tangent
+from jaxdecomp._kernels.products import adjoint, inner, matmul
 from jaxdecomp._operators.base import Operator, Scaled
 
 _SLAB_LENGTH = 1024
@@ -23,6 +23,9 @@ class Dense(Operator):
     """An array. Subclasses redefine `entries`, from leaves that broadcast against `matrix`."""
 
     matrix: Array
+    spread: bool = static(default=False, kw_only=True)  # over several devices, perhaps
+
+    storage: ClassVar = "array"
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -36,17 +39,60 @@ class Dense(Operator):
     def batch_shape(self) -> tuple[int, ...]:
         return self.matrix.shape[:-2]
 
+    @property
+    def sharded(self) -> bool:
+        return self.spread
+
     def matmul(self, block: Array) -> Array:
         return matmul(self.entries(), block)
 
     def rmatmul(self, block: Array) -> Array:
         return inner(self.entries(), block)
 
-    def prepared(self) -> "Dense":
-        return Dense(self.entries())
+    def prepared(self, adjoint: bool = True) -> "Dense":
+        return Dense(self.entries(), spread=self.spread)
 
     def entries(self) -> Array:
         return self.matrix
+
+    def diagonal(self) -> Array:
+        return jnp.diagonal(self.entries())
+
+    def shifted(self, shift: Array) -> "Dense":
+        return _Shifted(self.entries(), shift, spread=self.spread)
+
+    def map_entries(self, f: Callable[[Array, Array, Array], Array]) -> "Dense":
+        rows, columns = jnp.indices(self.shape, jnp.int32, sparse=True)
+        return Dense(f(rows, columns, self.entries()), spread=self.spread)
+
+    def gram(self, factor: Array, flipped: bool, in_slabs: bool) -> Array:
+        return _gram_matrix(Scaled(self, factor, flipped), in_slabs)
+
+
+@pytree
+class _Shifted(Dense):
+    """A − shift·I. The usual shift is zero, and then a product makes no copy of the matrix."""
+
+    shift: Array
+
+    def entries(self) -> Array:
+        return self.matrix - self.shift * jnp.eye(len(self.matrix), dtype=self.dtype)
+
+    def matmul(self, block: Array) -> Array:
+        return self._product(matmul, block)
+
+    def rmatmul(self, block: Array) -> Array:
+        return self._product(inner, block)
+
+    def _product(self, multiply: Callable[[Array, Array], Array], block: Array) -> Array:
+        return lax.cond(
+            batch_max(self.shift != 0),
+            lambda: multiply(self.entries(), block),
+            lambda: multiply(self.matrix, block),
+        )
+
+    def prepared(self, adjoint: bool = True) -> "Dense":
+        return self
 
 
 def sum_over_slabs(f: Callable[[Any], Any], tree: Any, length: int, axis: int, size: int) -> Any:
@@ -76,7 +122,7 @@ def sum_over_slabs(f: Callable[[Any], Any], tree: Any, length: int, axis: int, s
     return total(tree)
 
 
-def gram_matrix(operator: Scaled, in_slabs: bool) -> Array:
+def _gram_matrix(operator: Scaled, in_slabs: bool) -> Array:
     """Aᴴ A for a view of a `Dense` operator. In slabs, only the lower triangle is computed."""
     length, width = operator.shape
     if not in_slabs or length < 2 * _SLAB_LENGTH:

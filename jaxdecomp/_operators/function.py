@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdecomp._numerics.pytree import pytree, static
+from jaxdecomp._jax.program import Program, trace
+from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._operators.base import Operator
-from jaxdecomp._operators.program import Program, trace
 
 
 class _Space(NamedTuple):
@@ -70,6 +70,10 @@ class Function(Operator):
     @property
     def self_adjoint(self) -> bool:
         return self.is_hessian
+
+    @property
+    def given_adjoint(self) -> bool:
+        return self.backward is not None
 
     def matmul(self, block: Array) -> Array:
         return self._on_columns(self.forward, block, *self.spaces)

@@ -2,15 +2,16 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxdecomp._numerics.control import batch_max
-from jaxdecomp._numerics.pytree import pytree, static
-from jaxdecomp._numerics.rules import Along, with_tangent
+from jaxdecomp._jax.control import batch_max
+from jaxdecomp._jax.pytree import pytree, static
+from jaxdecomp._jax.rules import Along, with_tangent
 from jaxdecomp._operators.base import Operator
 
 _MAX_WIDTH = 32
@@ -45,6 +46,8 @@ class Sparse(Operator):
     sorted_by_row: bool = static(default=False)
     unique: bool = static(default=False)  # no position is stored twice
 
+    storage: ClassVar = "sparse"
+
     @property
     def shape(self) -> tuple[int, int]:
         return self.size
@@ -70,10 +73,24 @@ class Sparse(Operator):
     def entries(self) -> Array:
         return jnp.zeros(self.size, self.dtype).at[self.rows, self.columns].add(self.data)
 
-    def prepared(self) -> Operator:
+    def prepared(self, adjoint: bool = True) -> Operator:
         # XLA drops the adjoint's layout, and its sort, where nothing uses it.
         fixed = lax.stop_gradient(self)
-        return _Packed(self, _pack(fixed), _pack(fixed.adjoint()))
+        return _Packed(self, _pack(fixed), _pack(fixed.adjoint()) if adjoint else None)
+
+    def diagonal(self) -> Array:
+        return self.count_by_column(jnp.where(self.rows == self.columns, self.data, 0))
+
+    def shifted(self, shift: Array) -> "Sparse":
+        """Each row's last stored diagonal entry takes the shift, so every row must have one."""
+        position = jnp.arange(len(self.data), dtype=self.rows.dtype)
+        on_diagonal = jnp.where((self.rows == self.columns) & (self.data != 0), position, -1)
+        last = jnp.full(self.size[0], -1, position.dtype).at[self.rows].max(on_diagonal)
+        data = self.data - jnp.where(self.at_rows(last) == position, shift, 0).astype(self.dtype)
+        return dataclasses.replace(self, data=data)
+
+    def map_entries(self, f: Callable[[Array, Array, Array], Array]) -> "Sparse":
+        return dataclasses.replace(self, data=f(self.rows, self.columns, self.data))
 
     def at_rows(self, per_row: Array) -> Array:
         """For each stored entry, the number that belongs to its row."""
@@ -198,9 +215,3 @@ class _Packed(Operator):
 
     def entries(self) -> Array:
         return self.source.entries()
-
-
-def prepared_forward(operator: Operator) -> Operator:
-    """`operator.prepared()` for a caller that will seldom need the adjoint."""
-    ready = operator.prepared()
-    return dataclasses.replace(ready, backward=None) if isinstance(ready, _Packed) else ready

@@ -9,8 +9,8 @@ import scipy.sparse
 from jax import Array, lax
 from jax.experimental.sparse import JAXSparse
 
-from jaxdecomp._numerics.products import matmul
-from jaxdecomp._numerics.scaling import epsilon, power_of_two, reciprocal, root
+from jaxdecomp._kernels.products import matmul
+from jaxdecomp._kernels.scaling import epsilon, power_of_two, reciprocal, root
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.centred import Centred, CentredDense, CentredImplicitly, Elementwise
 from jaxdecomp._operators.convert import (
@@ -22,7 +22,8 @@ from jaxdecomp._operators.convert import (
 )
 from jaxdecomp._operators.dense import Dense, sum_over_slabs
 from jaxdecomp._operators.sparse import Sparse
-from jaxdecomp._operators.survey import Status, first_fault
+from jaxdecomp._solvers.choose import uses_slabs
+from jaxdecomp._status import Status, fault, first_fault
 
 _SLAB_ENTRIES = 2**18
 _FAINT = 1e-3
@@ -88,9 +89,12 @@ def shifted(data: Data, origin: Array, origin_low: Array, live: Array) -> Centre
     row, one = live.astype(operator.dtype), jnp.ones_like(origin)
     if isinstance(operator, Dense):
         if low is None:
-            return CentredDense(operator.matrix, origin, origin_low, row, one)
+            return CentredDense(
+                operator.matrix, origin, origin_low, row, one, spread=operator.spread
+            )
         difference = (operator.matrix - origin) + (low - origin_low)
-        return CentredDense(difference, jnp.zeros_like(origin), jnp.zeros_like(origin), row, one)
+        zero = jnp.zeros_like(origin)
+        return CentredDense(difference, zero, zero, row, one, spread=operator.spread)
     if not isinstance(operator, Sparse):
         return CentredImplicitly(operator, None, origin + origin_low, row, one)
 
@@ -131,7 +135,7 @@ def bessel(concentration: Array) -> Array:
     return reciprocal(spare, spare > 4 * epsilon(spare.dtype))
 
 
-def summarize(data: Data, weights: Array | None, center: bool, in_slabs: bool) -> Summary:
+def summarize(data: Data, weights: Array | None, center: bool) -> Summary:
     """Statistics of one batch member. Rows of zero weight may hold anything."""
     (count, width), dtype = data.operator.shape, data.operator.dtype
     given = jnp.ones(count, jnp.finfo(dtype).dtype) if weights is None else weights
@@ -147,7 +151,7 @@ def summarize(data: Data, weights: Array | None, center: bool, in_slabs: bool) -
             return [matmul(slab[1].T.astype(x.dtype), x) for x in terms]
 
         size = max(_SLAB_ENTRIES // width, 2)
-        if in_slabs and isinstance(centred, Dense) and count >= 2 * size:
+        if centred.storage == "array" and uses_slabs(centred) and count >= 2 * size:
             totals = sum_over_slabs(slab_sums, (centred, w), count, 0, size)
         else:
             totals = [centred.column_sums(w, f) for f in functions]
@@ -177,8 +181,8 @@ def summarize(data: Data, weights: Array | None, center: bool, in_slabs: bool) -
         concentration=jnp.sum((w * per_weight) ** 2),
         faint=None if weights is None else w < _FAINT,
         status=first_fault(
-            (~jnp.all((given >= 0) & jnp.isfinite(given)), Status.BAD_WEIGHTS),
-            (~jnp.all(jnp.isfinite(spread) & jnp.isfinite(variance)), Status.NOT_FINITE),
+            fault(~jnp.all((given >= 0) & jnp.isfinite(given)), Status.BAD_WEIGHTS),
+            fault(~jnp.all(jnp.isfinite(spread) & jnp.isfinite(variance)), Status.NOT_FINITE),
         ),
     )
 

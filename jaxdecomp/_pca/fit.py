@@ -3,30 +3,36 @@
 import dataclasses
 import numbers
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from jaxdecomp._derivatives.matrix_function import hermitian_function, sample
-from jaxdecomp._eigh import eigenpairs
-from jaxdecomp._failure import Info, enforce, rescaled
-from jaxdecomp._numerics.products import adjoint, column_norms, inner, matmul, real_diagonal
-from jaxdecomp._numerics.scaling import power_of_two, reciprocal, root, rounding_floor
-from jaxdecomp._operators.base import Operator, Scaled
+from jaxdecomp._api.options import check_k, check_method, make_settings, start_from_rows
+from jaxdecomp._failure import Info, rescaled
+from jaxdecomp._jax.transforms import compiled, is_traced, over_batch
+from jaxdecomp._kernels.products import adjoint, column_norms, inner, matmul, real_diagonal
+from jaxdecomp._kernels.scaling import power_of_two, reciprocal, root
+from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.dense import Dense
-from jaxdecomp._operators.survey import Status, Survey, first_fault
-from jaxdecomp._options import Settings, check_choice, check_k, make_settings
+from jaxdecomp._operators.survey import Survey
 from jaxdecomp._pca.data import Data, Summary, as_data, as_weights, bessel, length, summarize
 from jaxdecomp._pca.moments import Moments
 from jaxdecomp._pca.result import PCAResult
-from jaxdecomp._results import SVDResult
-from jaxdecomp._solve import describe, may_fall_back, take_survey
-from jaxdecomp._solvers.routes import Route, Task, choose_route, uses_slabs
-from jaxdecomp._svd import METHODS, start_from_rows, triplets
-from jaxdecomp._transforms import compiled, is_traced, over_batch
+from jaxdecomp._pipeline import decompose, reads_entries, run
+from jaxdecomp._problems.base import Problem, Settings, Target
+from jaxdecomp._problems.hermitian import Hermitian
+from jaxdecomp._problems.singular import Singular
+from jaxdecomp._rounding import NULL, NULL_IN_DATA
+from jaxdecomp._solvers.base import Solver
+from jaxdecomp._solvers.choose import choose
+from jaxdecomp._status import first_fault
+from jaxdecomp._subspace.matrix_function import Curve, hermitian_function
+from jaxdecomp._subspace.subspace import Subspace
 
 _FIRST_GUESS_AT_K = 64
 
@@ -75,31 +81,29 @@ def pca(
     >>> model.transform(x).shape, jd.pca(x, 0.9).components.shape
     ((200, 2), (1, 3))
     """
-    check_choice("method", method, METHODS)
+    check_method(method)
     recipe = Recipe(bool(center), bool(standardize), bool(whiten))
     rows = init.components if isinstance(init, PCAResult) else init
     fit: Callable[..., PCAResult]
+    kind: type[Problem]
     if isinstance(x, Moments):
         if weights is not None:
             raise ValueError("moments have no rows to weight; pass weights to moments(x) instead")
         source: Any = x
         operator: Operator = Dense(x._spread)
-        method, fit = ("lanczos" if method == "randomized" else method), _fit_moments
+        method, kind, fit = "lanczos" if method == "randomized" else method, Hermitian, _fit_moments
     else:
         data = as_data(x)
-        operator, fit = data.operator, _fit_data
+        operator, kind, fit = data.operator, Singular, _fit_data
         source = (data, as_weights(weights, operator))
         check_rows(operator)
     settings = make_settings(operator.dtype, tol, max_iter, key)
 
-    def fit_with(count: int | None, method: str = method) -> PCAResult:
-        count = check_k(count, operator.shape)
-        details = {"warm": init is not None, "left_wanted": False}
-        task = describe(operator, count, isinstance(x, Moments), **details)
-        route = choose_route(task, method)
-        result = fit(source, rows, settings, task=task, route=route, recipe=recipe)
-        has_fallback = may_fall_back(task, route, method, max_iter)
-        return enforce(result, strict, (lambda: fit_with(count, "dense")) if has_fallback else None)
+    def fit_with(count: int | None) -> PCAResult:
+        target = Target(check_k(count, operator.shape))
+        solver = choose(kind, operator, target, method, warm=init is not None, left_wanted=False)
+        program = partial(fit, target=target, recipe=recipe)
+        return run(program, source, rows, settings, solver=solver, strict=strict)
 
     if isinstance(k, numbers.Real) and not isinstance(k, numbers.Integral):
         return _fit_share(fit_with, float(k), min(operator.shape))
@@ -155,14 +159,14 @@ def choose_scaling(unit: Array, variance: Array, standardize: bool) -> Scaling:
     return Scaling(factor, scale, size, jnp.sum(variance * factor * factor))
 
 
-def decompose(
+def decompose_deviations(
     summary: Summary,
     standardize: bool,
     start: Array | None,
     settings: Settings,
-    task: Task,
-    route: Route,
-) -> tuple[SVDResult, Scaling]:
+    target: Target,
+    solver: Solver,
+) -> tuple[Subspace, Info, Scaling]:
     """The SVD of the scaled deviations, whose singular values are standard deviations."""
     correction, deviations = bessel(summary.concentration), summary.deviations
     scaling = choose_scaling(summary.unit[0], summary.variance[0] * correction, standardize)
@@ -171,17 +175,15 @@ def decompose(
         row=deviations.row * root(correction).astype(deviations.dtype),
         column=deviations.column * scaling.factor.astype(deviations.dtype),
     )
-    if isinstance(operator, Dense):  # the summary has seen every entry already
-        one = jnp.ones_like(scaling.size)
-        tall = Scaled(lax.stop_gradient(operator), one, flipped=task.shape[0] < task.shape[1])
-        survey = Survey(tall, one, 0 * one, summary.status, 0)
-    else:
-        survey = take_survey(operator, task, route, settings)
-        faults = [
-            (status != Status.CONVERGED, status) for status in (summary.status, survey.status)
-        ]
-        survey = survey._replace(status=first_fault(*faults))
-    return triplets(operator, survey, start, settings, task, route, summary.faint), scaling
+    one = jnp.ones_like(scaling.size)
+    # Of an array, the summary has seen every entry already.
+    known = Survey(one, 0 * one, summary.status, 0) if operator.storage == "array" else None
+    problem = Singular.pose(
+        operator, target, settings, start, reads_entries(operator, solver), known
+    )
+    survey = problem.survey._replace(status=first_fault(summary.status, problem.survey.status))
+    problem = dataclasses.replace(problem, survey=survey, faint=summary.faint)
+    return *decompose(problem, solver), scaling
 
 
 def data_noise(resolution: Array, scaling: Scaling, vectors: Array) -> Array:
@@ -190,38 +192,49 @@ def data_noise(resolution: Array, scaling: Scaling, vectors: Array) -> Array:
     return column_norms(jnp.abs(lax.stop_gradient(vectors)) * per_column[:, None])
 
 
+def null_deviations(summary: Summary, scaling: Scaling, subspace: Subspace) -> Array:
+    """For each axis, the deviation below which it is rounding error."""
+    rows, columns = summary.deviations.shape
+    noise = data_noise(summary.resolution[0], scaling, subspace.bases[0])
+    return NULL_IN_DATA * subspace.unscaled()[2] + noise * max(1, columns / rows) ** 0.5
+
+
 @compiled
 def _fit_data(
     source: tuple[Data, Array | None],
     rows: Any,
     settings: Settings,
     *,
-    task: Task,
-    route: Route,
+    target: Target,
+    solver: Solver,
     recipe: Recipe,
 ) -> PCAResult:
     def member(data: Data, weights: Array | None, start: Array | None) -> PCAResult:
-        summary = summarize(data, weights, recipe.center, uses_slabs(task))
-        found, scaling = decompose(summary, recipe.standardize, start, settings, task, route)
-        noise = data_noise(summary.resolution[0], scaling, found._right)
-        floor = (
-            2 * rounding_floor(found.S[0]) + noise * max(1, task.shape[1] / task.shape[0]) ** 0.5
+        summary = summarize(data, weights, recipe.center)
+        subspace, info, scaling = decompose_deviations(
+            summary, recipe.standardize, start, settings, target, solver
         )
-        axes = _Axes(
-            adjoint(found.Vh), found.S, found._right, inner(found._core, found._core), floor
-        )
+        (deviations, (vectors, _)), core = subspace.pairs(start), subspace.unscaled()[0]
+        floor = null_deviations(summary, scaling, subspace)
+        axes = _Axes(vectors, deviations, subspace.bases[0], inner(core, core), floor)
         mean = (summary.mean[0], summary.mean_low[0])
-        return _result(axes, scaling, mean, summary.concentration, found.info, recipe)
+        return _result(axes, scaling, mean, summary.concentration, info, recipe)
 
     operator = source[0].operator
     return over_batch(member, operator.batch_shape)(
-        *source, start_from_rows(operator, rows, task.k)
+        *source, start_from_rows(operator, rows, target.k)
     )
 
 
 @compiled
 def _fit_moments(
-    source: Moments, rows: Any, settings: Settings, *, task: Task, route: Route, recipe: Recipe
+    source: Moments,
+    rows: Any,
+    settings: Settings,
+    *,
+    target: Target,
+    solver: Solver,
+    recipe: Recipe,
 ) -> PCAResult:
     def member(m: Moments, start: Array | None) -> PCAResult:
         dtype, unit, spread, mean = m.mean.dtype, m._unit, m._spread, (m.mean, m._mean_low)
@@ -234,15 +247,18 @@ def _fit_moments(
         spread = spread * bessel(m._concentration).astype(dtype)
         scaling = choose_scaling(unit, real_diagonal(spread), recipe.standardize)
         factor = scaling.factor.astype(dtype)
-        found = eigenpairs(Dense(spread * factor * factor[:, None]), start, settings, task, route)
-        deviations = root(found.eigenvalues)
-        floor = jnp.sqrt(lax.stop_gradient(rounding_floor(jnp.abs(found.eigenvalues[0]))))
-        floor += data_noise(m._resolution, scaling, found._basis)
-        axes = _Axes(found.eigenvectors, deviations, found._basis, found._core, floor)
-        info = rescaled(found.info, reciprocal(lax.stop_gradient(jnp.maximum(deviations, floor))))
+        covariance = Dense(spread * factor * factor[:, None])
+        by_entries = reads_entries(covariance, solver, hermitian=True)
+        problem = Hermitian.pose(covariance, target, settings, start, by_entries)
+        subspace, info = decompose(problem, solver)
+        (variances, (vectors,)), (core, _, errors) = subspace.pairs(start), subspace.unscaled()
+        deviations, (basis,) = root(variances), subspace.bases
+        floor = jnp.sqrt(NULL_IN_DATA * errors) + data_noise(m._resolution, scaling, basis)
+        axes = _Axes(vectors, deviations, basis, core, floor)
+        info = rescaled(info, reciprocal(lax.stop_gradient(jnp.maximum(deviations, floor))))
         return _result(axes, scaling, mean, m._concentration, info, recipe)
 
-    start = start_from_rows(Dense(source._spread), rows, task.k)
+    start = start_from_rows(Dense(source._spread), rows, target.k)
     return over_batch(member, source.weight.shape)(source, start)
 
 
@@ -252,6 +268,10 @@ class _Axes(NamedTuple):
     basis: Array
     core: Array  # the covariance in that basis
     floor: Array  # deviations below this are rounding error
+
+
+def _power(exponent: float, variances: Array) -> Array:
+    return jnp.where(variances > 0, jnp.where(variances > 0, variances, 1) ** exponent, 0)
 
 
 def _result(
@@ -265,14 +285,12 @@ def _result(
     encoder = decoder = axes.vectors
     if recipe.whiten:
         # V Λ^p is Q T^p Qᴴ V. Through the core, its derivative keeps the coupling at ties.
-        turn, null = inner(axes.basis, axes.vectors), lax.stop_gradient(axes.floor) ** 2
+        turn, null = inner(axes.basis, axes.vectors), lax.stop_gradient(axes.floor) ** 2 / NULL
 
         def power(exponent: float) -> Array:
-            samples = sample(
-                lambda t: jnp.where(t > null, jnp.where(t > null, t, 1) ** exponent, 0), axes.core
-            )
-            scaled = matmul(axes.basis, matmul(hermitian_function(samples, axes.core), turn))
-            return jnp.where(samples.height != 0, scaled, 0)
+            curve = Curve.of(Partial(partial(_power, exponent)), axes.core, null)
+            scaled = matmul(axes.basis, matmul(hermitian_function(curve, axes.core), turn))
+            return jnp.where(curve.points > 0, scaled, 0)
 
         size = scaling.size.astype(encoder.dtype)
         encoder, decoder = power(-0.5) / size, power(0.5) * size

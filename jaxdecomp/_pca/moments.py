@@ -7,15 +7,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdecomp._failure import brief, refuse_bad_input
-from jaxdecomp._numerics.pytree import pytree
-from jaxdecomp._numerics.scaling import power_of_two, reciprocal
-from jaxdecomp._operators.base import Scaled
-from jaxdecomp._operators.centred import by_columns
-from jaxdecomp._operators.dense import Dense, gram_matrix
+from jaxdecomp._jax.pytree import pytree
+from jaxdecomp._jax.transforms import compiled, over_batch
+from jaxdecomp._kernels.scaling import power_of_two, reciprocal
 from jaxdecomp._pca.data import Data, as_data, as_weights, bessel, length, split_sum, summarize
-from jaxdecomp._solve import describe
-from jaxdecomp._solvers.routes import uses_slabs
-from jaxdecomp._transforms import compiled, over_batch
+from jaxdecomp._solvers.choose import uses_slabs
 
 
 @pytree
@@ -83,20 +79,15 @@ def moments(x: Any, *, weights: Any = None) -> Moments:
     if operator.shape[0] == 0:
         padding = jnp.zeros((*operator.batch_shape, 1, operator.shape[1]), operator.dtype)
         return moments(padding, weights=jnp.zeros(1))
-    in_slabs = uses_slabs(describe(operator, 1, False))
-    return refuse_bad_input(*_moments(data, weights, in_slabs=in_slabs))
+    return refuse_bad_input(*_moments(data, weights))
 
 
 @compiled
-def _moments(data: Data, weights: Array | None, *, in_slabs: bool) -> tuple[Moments, Array]:
+def _moments(data: Data, weights: Array | None) -> tuple[Moments, Array]:
     def member(data: Data, weights: Array | None) -> tuple[Moments, Array]:
-        summary = summarize(data, weights, center=True, in_slabs=in_slabs)
+        summary = summarize(data, weights, center=True)
         deviations = summary.deviations
-        if isinstance(deviations, Dense):
-            spread = gram_matrix(Scaled(deviations, jnp.ones_like(summary.weight)), in_slabs)
-        else:
-            ready = deviations.prepared()
-            spread = by_columns(ready, ready.rmatmul)
+        spread = deviations.gram(jnp.ones_like(summary.weight), False, uses_slabs(deviations))
         result = Moments(
             summary.weight,
             summary.mean[0],

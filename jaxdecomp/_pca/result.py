@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdecomp._failure import Info, brief
-from jaxdecomp._numerics.products import adjoint, matmul
-from jaxdecomp._numerics.pytree import pytree
+from jaxdecomp._jax.pytree import pytree
+from jaxdecomp._jax.transforms import compiled, over_batch
+from jaxdecomp._kernels.products import adjoint, matmul
 from jaxdecomp._operators.centred import Centred
 from jaxdecomp._operators.convert import as_array, as_numbers
 from jaxdecomp._operators.dense import Dense
 from jaxdecomp._pca.data import Data, as_data, as_weights, is_array_like, shifted
-from jaxdecomp._transforms import compiled, over_batch
 
 
 @pytree

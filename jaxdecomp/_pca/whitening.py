@@ -1,20 +1,26 @@
 """ZCA whitening."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from jaxdecomp._failure import Info, enforce
-from jaxdecomp._numerics.scaling import reciprocal, root, rounding_floor
-from jaxdecomp._operators.dense import Dense
-from jaxdecomp._options import Settings, check_k, make_settings
+from jaxdecomp._api.options import check_k, make_settings
+from jaxdecomp._failure import Info
+from jaxdecomp._jax.transforms import compiled, is_traced, over_batch
+from jaxdecomp._kernels.scaling import reciprocal, root
 from jaxdecomp._pca.data import Data, as_data, as_weights, bessel, summarize
-from jaxdecomp._pca.fit import check_rows, data_noise, decompose
-from jaxdecomp._solve import describe
-from jaxdecomp._solvers.routes import Route, Task, choose_route, uses_slabs
-from jaxdecomp._transforms import compiled, is_traced, over_batch
+from jaxdecomp._pca.fit import check_rows, decompose_deviations, null_deviations
+from jaxdecomp._pipeline import run
+from jaxdecomp._problems.base import Settings, Target
+from jaxdecomp._problems.singular import Singular
+from jaxdecomp._rounding import NULL
+from jaxdecomp._solvers.base import Solver
+from jaxdecomp._solvers.choose import choose
+from jaxdecomp._subspace.matrix_function import Curve, two_sided_product
 
 
 class _Whitened(NamedTuple):
@@ -31,8 +37,7 @@ def whiten(x: Any, *, weights: Any = None, eps: ArrayLike = 1e-5) -> Array:
     Args:
         x: dense rows, `(..., n, d)`.
         weights: `(..., n)`, relative. A row of weight 0 may hold anything, and comes out as zeros.
-        eps: added to each variance. Directions whose variance is within the rounding error of
-            the largest come out as zero.
+        eps: added to each variance. Directions whose variance is rounding error come out as zero.
 
     Returns:
         The whitened rows, `(..., n, d)`.
@@ -43,15 +48,18 @@ def whiten(x: Any, *, weights: Any = None, eps: ArrayLike = 1e-5) -> Array:
     """
     data = as_data(x)
     operator = data.operator
-    if not isinstance(operator, Dense):
+    if operator.storage != "array":
         raise TypeError("whitened rows are dense; for sparse data use pca(x, k, whiten=True)")
     check_rows(operator)
     if jnp.ndim(eps) != 0 or (not is_traced(eps) and not 0 <= float(eps) < float("inf")):  # type: ignore[arg-type]
         raise ValueError(f"eps must be a finite number, at least 0, but got {eps!r}")
-    task = describe(operator, check_k(None, operator.shape), False)
-    settings, route = make_settings(operator.dtype, None, None, None), choose_route(task, "auto")
-    weights = as_weights(weights, operator)
-    return enforce(_whiten(data, weights, eps, settings, task=task, route=route), True).rows
+    target = Target(check_k(None, operator.shape))
+    solver, settings = (
+        choose(Singular, operator, target),
+        make_settings(operator.dtype, None, None, None),
+    )
+    arguments = data, as_weights(weights, operator), eps, settings
+    return run(partial(_whiten, target=target), *arguments, solver=solver, strict=True).rows
 
 
 @compiled
@@ -61,26 +69,28 @@ def _whiten(
     eps: ArrayLike,
     settings: Settings,
     *,
-    task: Task,
-    route: Route,
+    target: Target,
+    solver: Solver,
 ) -> _Whitened:
     def member(data: Data, weights: Array | None) -> _Whitened:
         # For deviations Z = U S Vᴴ, Z (Zᴴ Z + eps)^(−1/2) is U g(S) Vᴴ with g(s) = s / √(s² + eps).
         # That never squares the condition number, as a route through C would.
-        summary = summarize(data, weights, center=True, in_slabs=uses_slabs(task))
-        found, scaling = decompose(summary, False, None, settings, task, route)
-        softness = root(jnp.asarray(eps, found.S.dtype)) / scaling.size
-        floor = 2 * rounding_floor(lax.stop_gradient(found.S[0]))
-        floor += data_noise(summary.resolution[0], scaling, found._right)
-
-        def gain(s: Array) -> Array:
-            # Rounding error counts as zero, and has a slope only where eps is large enough.
-            real = (s > floor) | (softness > floor)
-            s = jnp.where(s > floor, s, s - lax.stop_gradient(s))
-            return jnp.where(real, s / jnp.hypot(jnp.where(real, s, 1), softness), 0)
-
+        summary = summarize(data, weights, center=True)
+        subspace, info, scaling = decompose_deviations(
+            summary, False, None, settings, target, solver
+        )
+        core, spill, _ = subspace.unscaled()
+        floor = null_deviations(summary, scaling, subspace)
+        softness = root(jnp.asarray(eps, floor.dtype)) / scaling.size
+        curve = Curve.of(Partial(_gain, softness, floor), core, floor / NULL)
+        whitened = two_sided_product(curve, subspace.bases, core, spill)
         row = summary.deviations.row.real * root(bessel(summary.concentration))
-        whitened = found.reconstruct(gain)
-        return _Whitened(whitened * reciprocal(row).astype(whitened.dtype), found.info)
+        return _Whitened(whitened * reciprocal(row).astype(whitened.dtype), info)
 
     return over_batch(member, data.operator.batch_shape)(data, weights)
+
+
+def _gain(softness: Array, floor: Array, s: Array) -> Array:
+    # Rounding error arrives as zero, and has a slope only where eps is large enough.
+    real = (s > floor) | (softness > floor)
+    return jnp.where(real, s / jnp.hypot(jnp.where(real, s, 1), softness), 0)

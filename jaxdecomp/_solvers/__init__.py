@@ -1,1 +1,1 @@
-"""Solvers. Each takes a surveyed operator and returns `Pairs`; none knows of derivatives."""
+"""How a problem is solved: small values that compose, and the choice among them."""

@@ -1,24 +1,22 @@
 """A search for wanted values that converged pairs have missed.
 
 Small residuals prove that each pair is true, not that no better one exists. One can be missing
-after a warm start, or where a value has more copies than the block has columns.
+after a warm start, where a value has more copies than the block has columns, or at the slower end
+of a spectrum whose two ends compete.
 
-Let τ lie just beyond the last kept value. Nothing is missing exactly if τ − A is positive definite
-outside the kept vectors. The conjugate residual method never shrinks a component of negative
-curvature, so it cannot solve a random right-hand side while one exists: it stops at a residual
-whose Rayleigh quotient is beyond τ, and that vector is what the basis lacks.
+Let a bar lie just beyond the last kept value. Nothing is missing exactly if its `Gap` is positive
+definite. The conjugate residual method never shrinks a component of negative curvature, so it
+cannot solve a random right-hand side while one exists: it stops at a residual whose Rayleigh
+quotient is beyond the bar, and that vector is what the basis lacks.
 """
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdecomp._numerics.conjugate_residual import conjugate_residual
-from jaxdecomp._numerics.noise import noise
-from jaxdecomp._numerics.pairs import Pairs, side
-from jaxdecomp._numerics.products import project_out
-from jaxdecomp._numerics.scaling import reciprocal
-from jaxdecomp._operators.base import deflated_normal
-from jaxdecomp._solvers.problem import Problem
+from jaxdecomp._kernels.conjugate_residual import conjugate_residual
+from jaxdecomp._kernels.products import project_out
+from jaxdecomp._kernels.random import random_block
+from jaxdecomp._problems.base import Pairs, Problem, Ritz
 
 # A probe's component along a missing vector is about 1/√n. It is below this share of that with
 # probability 0.8%, so two probes both overlook the vector less than once in 10,000 times.
@@ -26,37 +24,39 @@ _SHARE = 0.01
 _PROBES = 2
 
 
-def may_hide_copies(values: Array, allowance: Array, block: int, problem: Problem) -> Array:
-    """Whether a cluster fills the block, and more copies would displace the last value."""
-    merit = side(values, problem.which) * values
+def may_lack_values(problem: Problem, kept: Ritz, allowed: Array, block: int) -> Array:
+    """Whether a cold run could have missed a value. `allowed` is each wanted pair's residual."""
+    merit, k = problem.merit(kept.values), problem.k
+    rivals = problem.side(kept.values[k:]) != problem.side(kept.values[k - 1])
+    contested = jnp.any(rivals & (merit[k:] + kept.residual_norms[k:] > merit[k - 1]))
+    if block >= k:
+        return contested
+    # A cluster that fills the block may have more members, which would displace the last value.
     # The chance that a block overlooks one of a cluster w allowances wide falls as w^-block.
     width = max(1e6 ** (1 / block), 2.0)
-    first, last = slice(None, 1 - block), slice(block - 1, None)
-    clustered = merit[first] - merit[last] <= width * allowance[first]
-    return jnp.any(clustered & (merit[first] - merit[-1] > allowance[first]))
+    first, last, allowed = merit[: k + 1 - block], merit[block - 1 : k], allowed[: k + 1 - block]
+    return contested | jnp.any((first - last <= width * allowed) & (first - last[-1] > allowed))
 
 
 def audit(
     problem: Problem, pairs: Pairs, margin: Array, needed: Array, seed: Array
 ) -> tuple[Array, Array, Array]:
     """Whether `pairs` are complete, vectors that they lack (else zeros), and the products spent."""
-    operator, right = problem.operator, pairs.right
-    last = pairs.values[-1]
-    bar = side(last, problem.which) * last + margin
-    ends = {"largest": [1], "smallest": [-1], "magnitude": [1, -1]}[problem.which] * _PROBES
-    signs = jnp.array(ends, right.dtype)
-
-    def shifted(block: Array) -> Array:
-        if pairs.left is not None:
-            normal = deflated_normal(operator, pairs.left, right, block)
-            return block - normal * reciprocal(bar**2).astype(right.dtype)
-        outside = project_out(right, block)
-        image = bar.astype(right.dtype) * outside - signs * operator.matmul(outside)
-        return project_out(right, image) / pairs.norm.astype(right.dtype) + (block - outside)
-
-    probes = project_out(right, noise(seed, (len(right), len(ends)), right.dtype))
-    probes = jnp.where(needed & (pairs.norm > 0), probes, 0)
-    search = conjugate_residual(shifted, probes, _SHARE / len(right) ** 0.5, 0.0)
-    matvecs = search.steps * len(ends) * (1 if problem.hermitian else 2)
-    lacking = jnp.where(search.flat, search.residual, 0)
+    last, kept = pairs.values[-1], pairs.vectors[0]
+    side = problem.side(last)
+    bars = [last + side * margin]
+    if problem.target.which == "magnitude":
+        # The mirror image of the last value, moved to where its merit starts to be higher.
+        mirror = -last - 2 * problem.shift
+        handicap = problem.merit(last, pairs.errors[-1]) - problem.merit(mirror, pairs.errors[-1])
+        bars.append(mirror - side * jnp.where(side > 0, handicap + margin, handicap / 2))
+    count = len(bars) * _PROBES
+    gap = problem.gap(pairs, jnp.stack(bars * _PROBES), slice(-1, None))
+    probes = project_out(kept, random_block(seed, (len(kept), count), kept.dtype))
+    needed &= pairs.rounding.norm > 0
+    search = conjugate_residual(
+        gap.apply, jnp.where(needed, probes, 0), _SHARE / len(kept) ** 0.5, 0
+    )
+    lacking = jnp.where(search.flat, gap.damping * search.residual, 0)
+    matvecs = search.steps * count * len(problem.lengths)
     return jnp.all(search.solved), lacking, jnp.where(needed, matvecs, 0)

@@ -1,9 +1,7 @@
-"""A block Krylov basis in fixed buffers: how it grows, and the Ritz pairs that it holds.
+"""A block Krylov basis in fixed buffers, and the Ritz pairs that it holds.
 
-For eigenpairs this is block Lanczos, and for singular triplets block Golub–Kahan–Lanczos, both
-with full reorthogonalisation. The products are stored beside the basis, so residuals are measured
-and not inferred from a recurrence, and any block may come next: a warm start, a filtered block
-or a missed direction.
+The products are stored beside the basis, so residuals are measured and not inferred from a
+recurrence, and any block may come next: a warm start, a filtered block or a missed direction.
 """
 
 from typing import NamedTuple
@@ -12,71 +10,60 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdecomp._numerics.full import full_eigh, full_svd
-from jaxdecomp._numerics.noise import fold
-from jaxdecomp._numerics.orthonormal import orthonormalize
-from jaxdecomp._numerics.pairs import side
-from jaxdecomp._numerics.products import column_norms, inner, matmul
-from jaxdecomp._solvers.problem import Problem
+from jaxdecomp._jax.control import batch_max
+from jaxdecomp._kernels.products import column_norms, inner, matmul
+from jaxdecomp._problems.base import Problem, Ritz
+from jaxdecomp._rounding import Sides
+from jaxdecomp._solvers.polish import polish, quotients
 
 
 class Basis(NamedTuple):
-    """For a Hermitian operator U is V, so `left` and `image` are None."""
+    vectors: Sides
+    images: Sides
+    # (1, size): the size of the products that each column's image was summed from. It is only as
+    # accurate as those, however small it has become.
+    ancestry: Array
 
-    right: Array  # V
-    returned: Array  # Aᴴ U
-    left: Array | None  # U
-    image: Array | None  # A V
+    @classmethod
+    def empty(cls, problem: Problem, size: int) -> "Basis":
+        zeros = tuple(jnp.zeros((n, size), problem.operator.dtype) for n in problem.lengths)
+        return cls(zeros, zeros, jnp.zeros((1, size), problem.shift.dtype))
 
+    def extension(self, problem: Problem, filled: Array, block: Array, seed: Array) -> "Basis":
+        """The part of `block` that is new to the first `filled` columns, with its products."""
+        vectors, images = problem.extend(self.vectors, filled, block, seed)
+        return Basis(vectors, images, column_norms(images[0])[None])
 
-def empty_basis(problem: Problem, size: int) -> Basis:
-    (rows, columns), dtype = problem.operator.shape, problem.operator.dtype
-    short = jnp.zeros((columns, size), dtype)
-    long = None if problem.hermitian else jnp.zeros((rows, size), dtype)
-    return Basis(short, short, long, long)
+    def store(self, columns: "Basis", position: Array | int) -> "Basis":
+        return jax.tree.map(
+            lambda old, new: lax.dynamic_update_slice_in_dim(old, new, position, 1), self, columns
+        )
 
+    def ritz(
+        self, problem: Problem, filled: Array, count: int, polishes: Array
+    ) -> tuple[Ritz, Array, Array]:
+        """The `count` most wanted Ritz pairs of the first `filled` columns, then the least wanted.
 
-def next_columns(problem: Problem, basis: Basis, filled: Array, block: Array, seed: Array) -> Basis:
-    """The part of `block` that is new to the first `filled` columns, with its products."""
-    right = orthonormalize(block, fold(seed, 0), basis.right, filled)
-    image = problem.operator.matmul(right)
-    if problem.hermitian:
-        return Basis(right, image, None, None)
-    left = orthonormalize(image, fold(seed, 1), basis.left, filled)
-    return Basis(right, problem.operator.rmatmul(left), left, image)
+        Also their ancestry, and the width of the spectrum that all the Ritz values span.
+        """
+        in_use = jnp.arange(self.ancestry.size) < filled
+        core = jnp.where(in_use & in_use[:, None], inner(self.images[0], self.vectors[0]), 0)
+        # Idle columns get a value of their own, so that they mix with no other. It is of the core's
+        # size, to cost no digits, and not a round multiple of it, to tie with nothing.
+        spacer = 1.37 * jnp.max(column_norms(core))
+        core += jnp.diag(jnp.where(in_use, 0, jnp.where(spacer > 0, spacer, 1))).astype(core.dtype)
 
+        def polished(_: Array, pairs: tuple[Array, Sides]) -> tuple[Array, Sides]:
+            turns = polish(problem, core, pairs[1])
+            return quotients(core, turns), turns
 
-def store(basis: Basis, columns: Basis, position: Array | int) -> Basis:
-    return jax.tree.map(
-        lambda old, new: lax.dynamic_update_slice_in_dim(old, new, position, 1), basis, columns
-    )
-
-
-def ritz_pairs(problem: Problem, basis: Basis, filled: Array, count: int) -> tuple[Array, Basis]:
-    """The `count` most wanted Ritz pairs of the first `filled` columns, then the least wanted."""
-    in_use = jnp.arange(basis.right.shape[1]) < filled
-    core = jnp.where(in_use & in_use[:, None], inner(basis.returned, basis.right), 0)
-    # Idle columns get a value of their own, of the core's size, so that they mix with no other.
-    spacer = 1.37 * jnp.max(column_norms(core))
-    core += jnp.diag(jnp.where(in_use, 0, jnp.where(spacer > 0, spacer, 1))).astype(core.dtype)
-    if problem.hermitian:
-        values, right = full_eigh(core)
-        left = right
-    else:
-        left, values, right = full_svd(core)
-    idle = column_norms(jnp.where(in_use[:, None], 0, right)) > 0.5
-    order = jnp.argsort(jnp.where(idle, jnp.inf, -side(values, problem.which) * values))
-    chosen = jnp.append(order[:count], order[filled - 1])
-    left, right = (jnp.where(in_use[:, None], turn[:, chosen], 0) for turn in (left, right))
-    turns = (right, left, left, right)
-    turned = (None if x is None else matmul(x, turn) for x, turn in zip(basis, turns, strict=True))
-    return values[chosen], Basis(*turned)  # type: ignore[arg-type]
-
-
-def residual_norms(values: Array, vectors: Basis) -> Array:
-    """‖A v − λ v‖, or the larger of ‖A v − σ u‖ and ‖Aᴴ u − σ v‖."""
-    values = values.astype(vectors.right.dtype)
-    norms = column_norms(vectors.returned - vectors.right * values)
-    if vectors.left is None or vectors.image is None:
-        return norms
-    return jnp.maximum(norms, column_norms(vectors.image - vectors.left * values))
+        values, turns = lax.fori_loop(0, batch_max(polishes), polished, problem.decompose(core))
+        idle = column_norms(jnp.where(in_use[:, None], 0, turns[0])) > 0.5
+        order = jnp.argsort(jnp.where(idle, jnp.inf, -problem.merit(values)))
+        chosen = jnp.append(order[:count], order[filled - 1])
+        turns = tuple(jnp.where(in_use[:, None], turn[:, chosen], 0) for turn in turns)
+        vectors = tuple(map(matmul, self.vectors, turns))
+        images = tuple(map(matmul, self.images, turns[::-1]))
+        ancestry = column_norms(self.ancestry.T * jnp.abs(turns[-1]))
+        seen = jnp.where(idle, values[order[0]], values)
+        return Ritz(values[chosen], vectors, images).sharpened(), ancestry, jnp.ptp(seen)

@@ -1,14 +1,21 @@
-"""Chebyshev filters, which spend cheap products to save costly orthogonalisation."""
+"""Chebyshev filters, which spend cheap products to save costly orthogonalisation.
 
+See Zhou and Saad, "A Chebyshev–Davidson algorithm for large symmetric eigenproblems" (2007).
+"""
+
+import dataclasses
 import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdecomp._numerics.control import batch_max
-from jaxdecomp._numerics.products import column_norms, project_out
+from jaxdecomp._jax.control import batch_max
+from jaxdecomp._kernels.products import column_norms, project_out
 from jaxdecomp._operators.base import Operator
+from jaxdecomp._problems.base import Problem
+from jaxdecomp._rounding import default_tol
+from jaxdecomp._solvers.growth import Progress, Residuals
 
 _FIRST_DEGREE = 32
 _MAX_DEGREE = 512
@@ -18,6 +25,10 @@ _MAX_GAIN = 1e5
 _LOCKED_ERROR = 1e-4
 # Rounding errors build up at the ends of the damped interval, so it overshoots by this share.
 _OVERSHOOT = 0.01
+# The spectrum is taken to end within this many residuals of the farthest Ritz value.
+_REACH = 1.5
+# Within a tie, a degree above this can add more rounding error than it removes.
+_NOISY_DEGREE = 100
 
 
 class Filter(NamedTuple):
@@ -42,7 +53,54 @@ class Filter(NamedTuple):
         )
 
 
-def design_filter(
+class _Memory(NamedTuple):
+    polynomial: Filter
+    far: Array  # the least `side * value` that the spectrum is thought to reach
+    met_tol: Array  # in any cycle so far
+
+
+@dataclasses.dataclass(frozen=True)
+class Chebyshev(Residuals):
+    """For a basis that keeps one block, and adds or replaces one in each cycle."""
+
+    semidefinite: bool = False  # the spectrum is known to end at zero
+
+    def begin(self, problem: Problem, first: Progress) -> _Memory:
+        zero = jnp.zeros_like(problem.shift)
+        return _Memory(Filter.identity(zero), zero + jnp.inf, jnp.bool_(False))
+
+    def propose(
+        self, problem: Problem, memory: _Memory, block: Array, image: Array, needed: Array
+    ) -> tuple[Array, Array]:
+        degree = jnp.where(needed, memory.polynomial.degree, 1)
+        polynomial = memory.polynomial._replace(degree=degree)
+        return _apply_filter(problem.operator, polynomial, block, image), degree - 1
+
+    def review(
+        self, problem: Problem, memory: _Memory, progress: Progress
+    ) -> tuple[_Memory, Array]:
+        values, best, farthest = progress.kept.values, progress.best, progress.farthest
+        side = problem.side(values[0])
+        far = jnp.minimum(
+            memory.far, (side * farthest.values - _REACH * farthest.residual_norms)[0]
+        )
+        far = jnp.zeros_like(far) if self.semidefinite else far
+        size = best.rounding.sizes(best.vectors)[-1]
+        in_large_tie = jnp.abs(best.values[-1] - values[-1]) <= default_tol(size.dtype) * size
+        # After a setback, low degrees clean the vectors again.
+        setback = in_large_tie & progress.worse & (memory.polynomial.degree > _NOISY_DEGREE)
+        limit = jnp.where(setback, 1, memory.polynomial.next_limit)
+        # A value just beyond a tie of m copies adds only 1/√m of its lead to the residuals. The
+        # next block is made of those residuals, so one more cycle finds it.
+        met_tol, trusted = jnp.max(progress.excess) <= 1, memory.met_tol | ~in_large_tie
+        needed = progress.active & ~(met_tol & trusted)
+        polynomial = _design_filter(
+            values, best.residuals, progress.excess, side * far, limit, needed
+        )
+        return _Memory(polynomial, far, memory.met_tol | met_tol), trusted
+
+
+def _design_filter(
     values: Array, residuals: Array, excess: Array, far: Array, limit: Array, needed: Array
 ) -> Filter:
     """A filter that damps everything from the last of the Ritz `values` to `far`.
@@ -81,7 +139,7 @@ def design_filter(
     )
 
 
-def apply_filter(operator: Operator, polynomial: Filter, block: Array, image: Array) -> Array:
+def _apply_filter(operator: Operator, polynomial: Filter, block: Array, image: Array) -> Array:
     """The filter applied to `block`, given `image` = A block. Locked columns stay as they are."""
     centre, gain = (
         polynomial.centre.astype(block.dtype),

@@ -1,0 +1,1 @@
+"""The public solver calls: their checks, defaults and docstrings."""

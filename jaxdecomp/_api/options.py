@@ -1,0 +1,134 @@
+"""Checks and defaults for the options that the public calls share."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxdecomp._jax.transforms import is_traced
+from jaxdecomp._kernels.scaling import power_of_two, reciprocal
+from jaxdecomp._operators.base import Operator
+from jaxdecomp._problems.base import Settings
+from jaxdecomp._rounding import default_tol
+from jaxdecomp._solvers.base import Solver
+
+DEFAULT_MAX_ITER = 1000
+
+
+def make_settings(
+    dtype: DTypeLike, tol: ArrayLike | None, max_iter: ArrayLike | None, key: Array | None
+) -> Settings:
+    if tol is not None and not _is_scalar(tol, jnp.floating, lambda x: 0 <= x < 1):
+        raise ValueError(f"tol must be a number from 0 to below 1, or None, but got {tol!r}")
+    if max_iter is not None and not _is_scalar(max_iter, jnp.integer, lambda x: x >= 1):
+        raise ValueError(f"max_iter must be a positive integer or None, but got {max_iter!r}")
+    if isinstance(max_iter, int):
+        max_iter = min(max_iter, 2**31 - 1)
+    return Settings(
+        _cast(default_tol(dtype) if tol is None else tol, jnp.finfo(dtype).dtype),
+        _cast(DEFAULT_MAX_ITER if max_iter is None else max_iter, np.int32),
+        key_words(key),
+    )
+
+
+def _cast(value: Any, dtype: DTypeLike) -> Any:
+    return value.astype(dtype) if isinstance(value, Array) else np.asarray(value, dtype)
+
+
+def _is_scalar(value: Any, kind: type, in_range: Any) -> bool:
+    if not isinstance(value, numbers.Real | np.ndarray | Array) or np.ndim(value) != 0:  # type: ignore[arg-type]
+        return False
+    dtype = value.dtype if hasattr(value, "dtype") else np.asarray(value).dtype
+    right_kind = jnp.issubdtype(dtype, kind) or jnp.issubdtype(dtype, jnp.integer)
+    return right_kind and (is_traced(value) or bool(in_range(value)))
+
+
+def key_words(key: Array | None) -> Array:
+    """The raw words of a PRNG key. `None` stands for `jax.random.key(0)`."""
+    if key is None:
+        return _cast([0, 0], np.uint32)
+    is_array = isinstance(key, Array | np.ndarray)
+    if is_array and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        key = jax.random.key_data(key)
+    if not is_array or key.dtype != np.uint32 or key.ndim != 1:
+        raise TypeError("key must be None or a single JAX PRNG key, such as jax.random.key(0)")
+    return key
+
+
+def check_count(name: str, value: Any, lowest: int, highest: int | None = None) -> int:
+    """`value` as a Python integer in the given range."""
+    if is_traced(value):
+        raise TypeError(f"{name} sets a shape, so it must be static: use static_argnames in jit")
+    if not _is_scalar(value, jnp.integer, lambda _: True):
+        raise TypeError(f"{name} must be an integer, but got {value!r}")
+    if value < lowest or (highest is not None and value > highest):
+        bounds = f"at least {lowest}" if highest is None else f"from {lowest} to {highest}"
+        raise ValueError(f"{name} must be {bounds}, but got {value}")
+    return int(value)
+
+
+def check_k(k: Any, shape: tuple[int, ...]) -> int:
+    if min(shape) == 0:
+        raise ValueError(f"the matrix is empty: its shape is {shape}")
+    return min(shape) if k is None else check_count("k", k, 1, min(shape))
+
+
+def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+def check_method(method: Any, hermitian: bool = False) -> None:
+    names = ("auto", *(() if hermitian else ("randomized",)), "lanczos", "dense")
+    if not isinstance(method, Solver):
+        check_choice("method", method, names)
+
+
+def start_from_columns(operator: Operator, columns: Any, k: int) -> Array | None:
+    """Vectors to start from, given the `eigenvectors` of `init`, or a single vector."""
+    if columns is None:
+        return None
+    length = operator.shape[1]
+    if sum(map(np.size, jax.tree.leaves(columns))) == length:
+        columns = jax.tree.map(lambda x: jnp.reshape(x, (-1, 1)), columns)
+    vectors = operator.flatten(columns, 1)
+    return _unit_columns(vectors, operator.batch_shape, length, k, operator.dtype)
+
+
+def start_from_rows(operator: Operator, rows: Any, k: int) -> Array | None:
+    """The same, given the `Vh` or `components` of `init`."""
+    if rows is None:
+        return None
+    if sum(map(np.size, jax.tree.leaves(rows))) != operator.shape[1]:
+        axis = -2 if isinstance(rows, Array) and rows.shape[-1:] == operator.shape[1:] else 0
+        rows = jax.tree.map(lambda x: jnp.moveaxis(jnp.atleast_2d(x), axis, -1), rows)
+    return start_from_columns(operator, jax.tree.map(jnp.conj, rows), k)
+
+
+def _unit_columns(
+    vectors: Array, batch_shape: tuple[int, ...], length: int, k: int, dtype: DTypeLike
+) -> Array:
+    """The vectors of `init` as k unit columns for each member, with zeros for unusable ones."""
+    if (
+        vectors.ndim < 2
+        or vectors.shape[-2] != length
+        or vectors.shape[:-2] not in ((), batch_shape)
+    ):
+        raise ValueError(
+            f"init must hold vectors of length {length} for batch shape {batch_shape}, as a result "
+            "of the same call on a matrix of this shape does"
+        )
+    vectors = lax.stop_gradient(vectors[..., :k])
+    if not jnp.issubdtype(dtype, jnp.complexfloating):
+        vectors = vectors.real
+    vectors = vectors.astype(dtype)
+    vectors = jnp.where(jnp.all(jnp.isfinite(vectors), axis=-2, keepdims=True), vectors, 0)
+    vectors /= power_of_two(jnp.max(jnp.abs(vectors), axis=-2, keepdims=True)).astype(dtype)
+    vectors *= reciprocal(jnp.linalg.norm(vectors, axis=-2, keepdims=True)).astype(dtype)
+    padding = [(0, 0)] * (vectors.ndim - 1) + [(0, k - vectors.shape[-1])]
+    return jnp.broadcast_to(jnp.pad(vectors, padding), (*batch_shape, length, k))

@@ -1,0 +1,152 @@
+"""Truncated singular value decompositions."""
+
+from functools import partial
+from typing import Any
+
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxdecomp._api.options import (
+    check_count,
+    check_k,
+    check_method,
+    make_settings,
+    start_from_rows,
+)
+from jaxdecomp._failure import enforce
+from jaxdecomp._jax.transforms import compiled, over_batch
+from jaxdecomp._operators.base import Operator
+from jaxdecomp._operators.convert import as_operator
+from jaxdecomp._pipeline import decompose, reads_entries, run
+from jaxdecomp._problems.base import Settings, Target
+from jaxdecomp._problems.singular import Singular
+from jaxdecomp._results import EighResult, SVDResult
+from jaxdecomp._sketch import sketch
+from jaxdecomp._solvers.base import Solver
+from jaxdecomp._solvers.choose import choose
+
+_SKETCH_OVERSAMPLE = 10
+
+
+def svd(
+    a: Any,
+    k: int | None = None,
+    *,
+    method: str = "auto",
+    tol: ArrayLike | None = None,
+    max_iter: ArrayLike | None = None,
+    key: Array | None = None,
+    init: Any = None,
+    strict: bool | Array = True,
+) -> SVDResult:
+    """The k largest singular triplets, with repeated values in full.
+
+    Args:
+        a: an array or sparse matrix of shape `(..., m, n)`, or an `Operator`.
+        k: how many triplets, from 1 to min(m, n). `None` means all.
+        method: `"auto"`, `"randomized"` (block Krylov on AᴴA from a few random vectors),
+            `"lanczos"` (block Golub–Kahan–Lanczos) or `"dense"`. All run to `tol`.
+        tol: the residual to reach, relative to each value. By default 1e-5 in single and 1e-10
+            in double precision.
+        max_iter: the most restart cycles to run; 1000 by default.
+        key: a PRNG key for the start vectors. `None` means a fixed one.
+        init: an earlier result, or its `Vh`, to start from and to align signs with.
+        strict: if false, return the best effort instead of failing to converge.
+
+    Returns:
+        An `SVDResult`: `U` of shape `(..., m, k)`, `S` of `(..., k)` and `Vh` of `(..., k, n)`.
+
+    Raises:
+        ValueError: `a` is not finite. Traced, that batch member is NaN instead.
+        ConvergenceError: `tol` was not reached. Traced, that batch member is NaN instead.
+
+    >>> a = jax.random.normal(jax.random.key(0), (500, 300))
+    >>> U, S, Vh = jd.svd(a, 4)
+    >>> bool(jnp.allclose(S, jnp.linalg.svdvals(a)[:4], rtol=1e-5))
+    True
+    """
+    check_method(method)
+    operator = as_operator(a)
+    target = Target(check_k(k, operator.shape))
+    solver = choose(Singular, operator, target, method, warm=init is not None)
+    settings = make_settings(operator.dtype, tol, max_iter, key)
+    program = partial(_svd, target=target)
+    return run(program, operator, _start_rows(init), settings, solver=solver, strict=strict)
+
+
+def randomized_svd(
+    a: Any,
+    k: int,
+    *,
+    n_iter: int | None = None,
+    oversample: int | None = None,
+    tol: ArrayLike | None = None,
+    max_iter: ArrayLike | None = None,
+    key: Array | None = None,
+    init: Any = None,
+    strict: bool | Array = True,
+) -> SVDResult:
+    """The k largest singular triplets from a block of random vectors.
+
+    By default this is `svd(a, k, method="randomized")`, which runs to `tol`. Other arguments,
+    shapes and errors are those of `svd`.
+
+    Args:
+        n_iter: do exactly this many power steps instead, at a fixed cost. The result is then
+            never refused for its residuals, which `info` reports, and derivatives are those of
+            the sketch that was computed.
+        oversample: make the block `k + oversample` vectors wide. By default that is k + 10 with
+            `n_iter`; without, the block is narrow and the basis grows from it.
+
+    >>> a = jax.random.normal(jax.random.key(0), (500, 300))
+    >>> bool(jd.randomized_svd(a, 4).info.converged)
+    True
+    >>> bool(jd.randomized_svd(a, 4, n_iter=2).info.converged)
+    False
+    """
+    operator = as_operator(a)
+    target = Target(check_k(k, operator.shape))
+    oversample = None if oversample is None else check_count("oversample", oversample, 0)
+    arguments = operator, _start_rows(init), make_settings(operator.dtype, tol, max_iter, key)
+    if n_iter is None:
+        solver = choose(
+            Singular, operator, target, "randomized", warm=init is not None, oversample=oversample
+        )
+        return run(partial(_svd, target=target), *arguments, solver=solver, strict=strict)
+    if max_iter is not None:
+        raise ValueError("n_iter fixes the number of steps, so max_iter cannot be given with it")
+    width = min(
+        target.k + (_SKETCH_OVERSAMPLE if oversample is None else oversample), *operator.shape
+    )
+    steps = check_count("n_iter", n_iter, 0)
+    return enforce(_sketched(*arguments, target=target, width=width, steps=steps), strict=False)
+
+
+def _start_rows(init: Any) -> Any:
+    if isinstance(init, EighResult):
+        raise TypeError("init must be a result of svd, or its Vh")
+    return init.Vh if isinstance(init, SVDResult) else init
+
+
+@compiled
+def _svd(
+    operator: Operator, rows: Any, settings: Settings, *, target: Target, solver: Solver
+) -> SVDResult:
+    def member(operator: Operator, start: Array | None) -> SVDResult:
+        problem = Singular.pose(operator, target, settings, start, reads_entries(operator, solver))
+        return SVDResult.of(*decompose(problem, solver), operator, start)
+
+    start = start_from_rows(operator, rows, target.k)
+    return over_batch(member, operator.batch_shape)(operator, start)
+
+
+@compiled
+def _sketched(
+    operator: Operator, rows: Any, settings: Settings, *, target: Target, width: int, steps: int
+) -> SVDResult:
+    def member(operator: Operator, start: Array | None) -> SVDResult:
+        problem = Singular.pose(operator, target, settings, start, by_entries=False)
+        return SVDResult.of(*sketch(problem, width, steps), operator, start)
+
+    start = start_from_rows(operator, rows, target.k)
+    return over_batch(member, operator.batch_shape)(operator, start)

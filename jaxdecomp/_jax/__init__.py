@@ -1,0 +1,1 @@
+"""Plumbing on top of JAX: pytrees, derivative rules, control flow, batching and meshes."""

@@ -1,0 +1,211 @@
+"""Functions with a hand-written JVP, from which JAX derives the VJP and higher orders.
+
+This does the job of `jax.custom_jvp`, which has two faults that would make our derivatives wrong
+without an error. JAX 0.10 drops its rule from the second derivative of a `scan`, and under `vmap`
+it loses the batch axis of a tangent whose primal is a constant. A primitive has neither.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxdecomp._jax.transforms import own_settings
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+# `along(f)` is the tangent of `f(*arguments)`, for the tangents that the arguments carry.
+Along = Callable[[Callable[..., Any]], Any]
+Leaves = Sequence[Array]
+
+
+class _Rule(NamedTuple):
+    """A function and its derivatives, all on flat lists of arrays."""
+
+    value: Callable[[Leaves], Leaves]
+    # From the arguments, and the tangents of those that move, to the output and its tangent.
+    jvp: Callable[[Leaves, dict[int, Array]], tuple[Leaves, Leaves]]
+    # From the other arguments and the output's cotangent, to that of the last `linear` ones.
+    transpose: Callable[[Leaves, Leaves], Leaves]
+    linear: int
+
+
+_ruled = Primitive("jaxdecomp_ruled")
+_ruled.multiple_results = True
+
+
+def with_tangent(
+    tangent: Callable[..., Any],
+    *,
+    transpose: Callable[..., Any] | None = None,
+    differentiated: Callable[..., Any] | None = None,
+) -> Callable[[Function], Function]:
+    """Give a function of pytrees the tangent `tangent(along, output, *arguments)`.
+
+    `output` is itself ruled, so differentiating the rule gives the next order.
+
+    Args:
+        transpose: for a function that is linear in its last argument, so that other rules can
+            apply it to tangents. It takes the output's cotangent in that place.
+        differentiated: the function that gives the output while it is being differentiated.
+    """
+
+    def decorate(function: Function) -> Function:
+        @functools.wraps(function)
+        def ruled(*arguments: Any) -> Any:
+            inputs: Any
+            leaves, inputs = jax.tree.flatten(arguments)
+            outputs: Any = None
+
+            def value(leaves: Leaves) -> Leaves:
+                nonlocal outputs
+                flat, outputs = jax.tree.flatten(function(*inputs.unflatten(leaves)))
+                return flat
+
+            def jvp(primals: Leaves, moving: dict[int, Array]) -> tuple[Leaves, Leaves]:
+                nonlocal outputs
+
+                def along(f: Callable[..., Any]) -> Any:
+                    def moved(new: dict[int, Array]) -> Any:
+                        return f(*inputs.unflatten([new.get(i, x) for i, x in enumerate(primals)]))
+
+                    return jax.jvp(moved, ({i: primals[i] for i in moving},), (moving,))[1]
+
+                arguments = inputs.unflatten(primals)
+                output = (differentiated or ruled)(*arguments)
+                flat, outputs = jax.tree.flatten(output)
+                return flat, jax.tree.leaves(tangent(along, output, *arguments))
+
+            linear = len(jax.tree.leaves(arguments[-1])) if transpose else 0
+
+            def transposed(others: Leaves, cotangents: Leaves) -> Leaves:
+                assert transpose is not None
+                *arguments, _ = inputs.unflatten([*others, *[None] * linear])
+                return jax.tree.leaves(transpose(*arguments, outputs.unflatten(cotangents)))
+
+            flat = _ruled.bind(*leaves, rule=_Rule(value, jvp, transposed, linear))
+            return outputs.unflatten(flat)
+
+        return ruled  # type: ignore[return-value]
+
+    return decorate
+
+
+def _evaluate(*leaves: Array, rule: _Rule) -> Leaves:
+    with own_settings():
+        return rule.value(leaves)
+
+
+def _types(*types: Any, rule: _Rule) -> Any:
+    return jax.make_jaxpr(functools.partial(_evaluate, rule=rule))(*types).out_avals
+
+
+def _jvp(primals: Leaves, tangents: Sequence[Any], *, rule: _Rule) -> Any:
+    moving = {
+        index: leaf
+        for index, leaf in enumerate(tangents)
+        if not isinstance(leaf, ad.Zero) and leaf.dtype != jax.dtypes.float0
+    }
+    with own_settings():
+        return rule.jvp(list(primals), moving)
+
+
+def _transpose(cotangents: Sequence[Any], *leaves: Array, rule: _Rule) -> list[Array | None]:
+    others, linear = leaves[: -rule.linear], leaves[-rule.linear :]
+    with own_settings():
+        found = rule.transpose(others, [ad.instantiate_zeros(x) for x in cotangents])
+    wanted = (y if ad.is_undefined_primal(x) else None for x, y in zip(linear, found, strict=True))
+    return [*[None] * len(others), *wanted]
+
+
+def _batch(axis: Any, leaves: Leaves, places: Sequence[int | None], *, rule: _Rule) -> Any:
+    if all(place is None for place in places):
+        found = _ruled.bind(*leaves, rule=rule)
+        return found, [None] * len(found)
+    leaves, places = list(leaves), list(places)
+    split = len(leaves) - rule.linear
+    for index in range(split, len(leaves)):
+        if places[index] is None:  # each member has its own cotangent
+            leaves[index], places[index] = jax.lax.broadcast(leaves[index], (axis.size,)), 0
+
+    def jvp(primals: Leaves, moving: dict[int, Array]) -> tuple[Leaves, Leaves]:
+        return jax.vmap(rule.jvp, (places, {i: places[i] for i in moving}))(primals, moving)
+
+    def transpose(others: Leaves, cotangents: Leaves) -> Leaves:
+        batched = jax.vmap(rule.transpose, (places[:split], 0), places[split:])
+        return batched(list(others), cotangents)
+
+    def value(leaves: Leaves) -> Leaves:
+        return jax.vmap(rule.value, (places,))(list(leaves))
+
+    found = _ruled.bind(*leaves, rule=_Rule(value, jvp, transpose, rule.linear))
+    return found, [0] * len(found)
+
+
+_ruled.def_impl(_evaluate)
+_ruled.def_abstract_eval(_types)
+mlir.register_lowering(_ruled, mlir.lower_fun(_evaluate))
+ad.primitive_jvps[_ruled] = _jvp
+ad.primitive_transposes[_ruled] = _transpose
+batching.fancy_primitive_batchers[_ruled] = _batch
+
+
+def unchanged(along: Along, *_: Any) -> Any:
+    """The rule that passes on the tangent of the first argument."""
+    return along(lambda x, *_: x)
+
+
+@with_tangent(unchanged)
+def vanishing(x: Array) -> Array:
+    """Zero, with every derivative of `x`: for terms known to be zero, which need no computing."""
+    return jnp.zeros_like(x)
+
+
+def second_order(f: Callable[..., Array], like: Array, *arguments: Any) -> Array:
+    """`f(*arguments)`, shaped `like`, where its value and first derivative are known to be zero.
+
+    Neither is computed: `f` is traced only for a second derivative.
+    """
+    tree: Any
+    leaves, tree = jax.tree.flatten(arguments)
+    inexact = [i for i, x in enumerate(leaves) if jnp.issubdtype(x.dtype, jnp.inexact)]
+
+    def slope(leaves: Leaves, changes: Leaves) -> Array:
+        def moved(*new: Array) -> Array:
+            replaced = dict(zip(inexact, new, strict=True))
+            return f(*tree.unflatten([replaced.get(i, x) for i, x in enumerate(leaves)]))
+
+        return jax.jvp(moved, [leaves[i] for i in inexact], list(changes))[1]
+
+    def tangent(along: Along, zero: Array, leaves: Leaves) -> Array:
+        changes = along(lambda leaves: [leaves[i] for i in inexact])
+        return _latent(slope, leaves, _shapes(zero), changes)
+
+    output = _shapes(like)
+    return with_tangent(tangent)(lambda _: _zeros(output))(leaves)
+
+
+def _shapes(tree: Any) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+
+
+def _zeros(shapes: Any) -> Any:
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+
+
+def _latent(f: Callable[[Any, Any], Any], point: Any, output: Any, change: Any) -> Any:
+    """`f(point, change)`, which is linear in `change` and known to be zero at this `point`."""
+    inputs = _shapes(change)
+
+    def transposed(point: Any, cotangent: Any) -> Any:
+        return jax.vjp(functools.partial(f, point), _zeros(inputs))[1](cotangent)[0]
+
+    rule = with_tangent(
+        lambda along, *_: along(f),
+        transpose=lambda point, cotangent: _latent(transposed, point, inputs, cotangent),
+    )
+    return rule(lambda *_: _zeros(output))(point, change)

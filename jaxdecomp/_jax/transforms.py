@@ -1,0 +1,89 @@
+"""How a computation on one matrix is compiled, batched and spread over devices."""
+
+import functools
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import jax
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def own_settings() -> AbstractContextManager[Any]:
+    """JAX's settings as this package's code assumes them, whatever the user's own code wants."""
+    return jax.numpy_rank_promotion("allow")
+
+
+def over_batch(function: Function, batch_shape: tuple[int, ...]) -> Function:
+    """`function`, mapped over the leading axes of all its arguments."""
+    for _ in batch_shape:
+        function = jax.vmap(function)
+    return function
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def may_be_sharded(matrix: Array) -> bool:
+    """Whether one member of `matrix` may lie on several devices, so that it must not be copied."""
+    if not is_traced(matrix):
+        return matrix.sharding.shard_shape(matrix.shape)[-2:] != matrix.shape[-2:]
+    sharding = jax.typeof(matrix).sharding
+    if any(axis is not None for axis in sharding.spec[-2:]):
+        return True
+    # Other layouts are unknown until compile time, so a small matrix is taken to be whole.
+    mesh, entries = sharding.mesh, math.prod(matrix.shape[-2:])
+    if mesh.empty:  # `in_shardings` leaves no mark on a traced array
+        return jax.device_count() > 1 and entries >= 2**16
+    spread = math.prod(mesh.shape[axis] for axis in mesh.auto_axes) > 1
+    return spread and (matrix.ndim == 2 or entries >= 2**16)
+
+
+def compiled(function: Function) -> Function:
+    """`jit`, with the keyword-only arguments static, for arrays on any kind of mesh.
+
+    On explicit mesh axes every product would have to name its output's sharding. So the function
+    runs on automatic axes, and its outputs take the sharding of the input axes that they match.
+    """
+
+    @functools.wraps(function)
+    def on_any_mesh(*arrays: Any, **static: Any) -> Any:
+        def run(*arrays: Any) -> Any:
+            with own_settings():
+                return function(*arrays, **static)
+
+        types = [jax.typeof(leaf) for leaf in jax.tree.leaves(arrays)]
+        explicit = [t for t in types if t.sharding.mesh.explicit_axes]
+        if not explicit:
+            return run(*arrays)
+        mesh = explicit[0].sharding.mesh
+        split = [t for t in explicit if any(axis is not None for axis in t.sharding.spec)]
+        model = max(split or explicit, key=lambda t: t.size)
+        with jax.sharding.use_abstract_mesh(mesh):
+            plain = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
+            shardings = jax.tree.map(
+                lambda out: NamedSharding(mesh, _matching_spec(out.shape, model)),
+                jax.eval_shape(run, *plain),
+            )
+            return jax.sharding.auto_axes(run, out_sharding=shardings)(*arrays)
+
+    code = function.__code__
+    names = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
+    return jax.jit(on_any_mesh, static_argnames=names)  # type: ignore[return-value]
+
+
+def _matching_spec(shape: tuple[int, ...], model: Any) -> PartitionSpec:
+    """Each sharded axis of `model` goes to the first later axis of `shape` with its length."""
+    spec: list[Any] = [None] * len(shape)
+    batch = model.ndim - 2
+    for position, (length, axis) in enumerate(zip(model.shape, model.sharding.spec, strict=False)):
+        places = range(max(min(position, batch), 0), len(shape))
+        free = [i for i in places if shape[i] == length and spec[i] is None]
+        if axis is not None and free:
+            spec[position if position in free else free[0]] = axis
+    return PartitionSpec(*spec)

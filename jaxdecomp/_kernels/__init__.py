@@ -1,0 +1,1 @@
+"""Numerical building blocks on plain arrays. They know nothing of operators or results."""

@@ -1,0 +1,33 @@
+"""An orthonormal basis of a block's span, differentiable at any rank."""
+
+from jax import Array
+
+from jaxdecomp._jax.rules import Along, unchanged, with_tangent
+from jaxdecomp._kernels.full import full_svd
+from jaxdecomp._kernels.orthonormal import orthonormalize
+from jaxdecomp._kernels.products import adjoint, inner, matmul, project_out
+from jaxdecomp._kernels.scaling import epsilon, reciprocal
+
+
+def _inverse_tangent(along: Along, inverse: Array, matrix: Array) -> Array:
+    return -matmul(inverse, matmul(unchanged(along), inverse))
+
+
+@with_tangent(_inverse_tangent)
+def _pseudo_inverse(matrix: Array) -> Array:
+    left, values, right = full_svd(matrix)
+    resolved = values > 16 * epsilon(values.dtype) * values[0]
+    inverses = reciprocal(values, resolved).astype(matrix.dtype)
+    return matmul(right * inverses, adjoint(left))
+
+
+def _span_tangent(along: Along, basis: Array, block: Array, seed: Array) -> Array:
+    """For Y = Q R, dQ = (I − Q Qᴴ) dY R⁺. Directions that only pad the rank stay put."""
+    inverse = _pseudo_inverse(inner(basis, block))
+    return matmul(project_out(basis, unchanged(along)), inverse)
+
+
+@with_tangent(_span_tangent)
+def span(block: Array, seed: Array) -> Array:
+    """Q with the span of `block`. Only what does not depend on the choice of Q may be derived."""
+    return orthonormalize(block, seed)

@@ -1,1 +1,0 @@
-"""Small numerical building blocks. They know nothing of operators or results."""

@@ -1,0 +1,50 @@
+"""The steps that `eigh`, `svd` and `pca` share, from a posed problem to a checked result."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+from jax import Array
+
+from jaxdecomp._failure import Info, enforce, has_not_converged, make_info
+from jaxdecomp._jax.transforms import is_traced
+from jaxdecomp._operators.base import Operator
+from jaxdecomp._problems.base import Problem
+from jaxdecomp._solvers.base import Solver
+from jaxdecomp._solvers.direct import Direct
+from jaxdecomp._solvers.outside import solve_outside
+from jaxdecomp._subspace.subspace import Subspace
+
+Result = TypeVar("Result")
+
+# Up to this many entries, an exact look at a Hermitian array is cheaper than a random one.
+_MAX_SURVEYED = 2**18
+
+
+def reads_entries(operator: Operator, solver: Solver, hermitian: bool = False) -> bool:
+    """Whether to survey the entries themselves, instead of a product with random vectors."""
+    small = math.prod(operator.shape) <= _MAX_SURVEYED and not operator.sharded
+    return isinstance(solver, Direct) or (hermitian and small and operator.storage == "array")
+
+
+def decompose(problem: Problem, solver: Solver) -> tuple[Subspace, Info]:
+    """Solve one batch member, and attach the derivative rule."""
+    pairs, survey = solver.solve(problem), problem.survey
+    residuals, matvecs = pairs.residuals * survey.scale, pairs.matvecs + survey.matvecs
+    info = make_info(survey.status, pairs.converged, residuals, matvecs)
+    return problem.subspace(pairs, functools.partial(solve_outside, solver.direct)), info
+
+
+def run(
+    program: Callable[..., Result], *arguments: object, solver: Solver, strict: bool | Array
+) -> Result:
+    """`program(*arguments, solver=solver)`, under the failure policy.
+
+    On concrete values the fallbacks are compiled only if they turn out to be needed.
+    """
+    quick = solver if is_traced(arguments) else solver.without_fallbacks()
+    result = program(*arguments, solver=quick)
+    if quick != solver and (is_traced(result) or has_not_converged(result)):
+        result = program(*arguments, solver=solver)
+    return enforce(result, strict)

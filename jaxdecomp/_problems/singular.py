@@ -1,0 +1,193 @@
+"""A v = σ u and Aᴴ u = σ v. This is the one place that turns a wide matrix into a tall one."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdecomp._jax.control import batch_max
+from jaxdecomp._jax.pytree import pytree
+from jaxdecomp._jax.rules import Along, vanishing, with_tangent
+from jaxdecomp._kernels.full import full_svd
+from jaxdecomp._kernels.orthonormal import orthonormalize
+from jaxdecomp._kernels.products import adjoint, inner, matmul, project_out
+from jaxdecomp._kernels.random import fold
+from jaxdecomp._kernels.scaling import reciprocal
+from jaxdecomp._operators.base import Operator, Scaled
+from jaxdecomp._operators.survey import Survey, survey_general
+from jaxdecomp._problems.base import (
+    Gap,
+    Outside,
+    Pairs,
+    Problem,
+    Settings,
+    Target,
+    hermitian_solve,
+)
+from jaxdecomp._rounding import NULL, Sides
+from jaxdecomp._subspace.runs import Resolution
+from jaxdecomp._subspace.subspace import Subspace
+
+Factors = tuple[Sides, Array]  # (V, U), and the core
+
+
+@pytree
+class Singular(Problem):
+    operator: Scaled
+    # (m, 1): rows of the input so small that U must be accurate relative to them.
+    faint: Array | None = None
+
+    @classmethod
+    def pose(
+        cls,
+        operator: Operator,
+        target: Target,
+        settings: Settings,
+        start: Array | None,
+        by_entries: bool,
+        known: Survey | None = None,
+    ) -> "Singular":
+        """`known` spares the survey, for a caller that has seen every entry already."""
+        frozen, settings = lax.stop_gradient((operator, settings))
+        survey, ready = known, frozen
+        if survey is None:
+            survey, ready = survey_general(frozen, settings.seed(0), by_entries)
+        wide = operator.shape[0] < operator.shape[1]
+        working, source = (Scaled(a, 1 / survey.scale, wide) for a in (ready, operator))
+        if start is not None and wide:
+            start = working.rmatmul(start)
+        return cls(working, source, jnp.zeros_like(survey.scale), survey, settings, start, target)
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        return self.operator.shape[::-1]
+
+    def images(self, vectors: Sides) -> Sides:
+        right, left = vectors
+        return self.operator.rmatmul(left), self.operator.matmul(right)
+
+    def extend(self, basis: Sides, filled: Array, block: Array, seed: Array) -> tuple[Sides, Sides]:
+        """A step of block Golub–Kahan–Lanczos, with full reorthogonalisation."""
+        right = orthonormalize(block, fold(seed, 0), basis[0], filled)
+        image = self.operator.matmul(right)
+        left = orthonormalize(image, fold(seed, 1), basis[1], filled)
+        return (right, left), (self.operator.rmatmul(left), image)
+
+    def decompose(self, matrix: Array) -> tuple[Array, Sides]:
+        left, values, right = full_svd(matrix)
+        return values, (right, left)
+
+    def gap(self, pairs: Pairs, bars: Array, nearest: Array | slice) -> Gap:
+        """1 − Aᴴ A / bar², with the kept vectors taken out on both sides of both products."""
+        (right, left), operator = pairs.vectors, self.operator.prepared()
+        inverse = reciprocal(bars, bars > NULL * pairs.errors[nearest])
+
+        def normal(block: Array) -> Array:
+            def by_products() -> Array:
+                return operator.rmatmul(project_out(left, operator.matmul(block)))
+
+            if pairs.gram is None:
+                return by_products()
+            gram, resolves = pairs.gram
+            return lax.cond(batch_max(~resolves), by_products, lambda: matmul(gram, block))
+
+        def apply(block: Array) -> Array:
+            image = project_out(right, normal(project_out(right, block)))
+            return block - image * (inverse**2).astype(block.dtype)
+
+        def at(values: Array) -> Array:
+            return jnp.where(inverse > 0, (bars - values) * (bars + values) * inverse**2, 1)
+
+        return Gap(apply, jnp.ones((), right.dtype), at)
+
+    def subspace(self, pairs: Pairs, outside: Outside) -> Subspace:
+        def tangent(along: Along, output: Factors, problem: Singular, pairs: Pairs) -> Factors:
+            (right, left), _ = output
+            moved = along(lambda p, _: (p.source.rmatmul(left), p.source.matmul(right)))
+            return problem._tangent(pairs, outside, output, moved)
+
+        @with_tangent(tangent)
+        def factors(problem: Singular, pairs: Pairs) -> Factors:
+            # A Rayleigh quotient that is rounding error may be negative.
+            core = jnp.diag(jnp.maximum(pairs.values, 0))
+            return pairs.vectors, core.astype(problem.operator.dtype)
+
+        return self.in_own_terms(
+            *factors(self, self._with_exact_rows(pairs)), self.resolution(pairs)
+        )
+
+    def in_own_terms(self, bases: Sides, core: Array, resolution: Resolution) -> Subspace:
+        """The subspace of the input, from that of its tall view."""
+        (right, left), spill = bases, None
+        if len(left) > len(right) == len(core):
+            image = self.source.matmul(right)
+            core = core + vanishing(inner(left, image) - core)
+            spill = vanishing(image - matmul(left, core))
+        if self.operator.flipped:
+            bases, core = bases[::-1], adjoint(core)
+        return Subspace(bases, core, resolution, self.survey.scale, spill)
+
+    def _with_exact_rows(self, pairs: Pairs) -> Pairs:
+        """A solver's U has errors near eps in every row. Those of A V / S shrink with the row."""
+        if self.faint is None:
+            return pairs
+        resolved = pairs.values > NULL * pairs.errors
+        inverse = reciprocal(pairs.values, resolved).astype(self.operator.dtype)
+        vectors, rows = list(pairs.vectors), 0 if self.operator.flipped else 1
+        exact = self.images(pairs.vectors)[rows] * inverse
+        vectors[rows] = jnp.where(self.faint & resolved, exact, vectors[rows])
+        return pairs._replace(vectors=tuple(vectors))
+
+    def _tangent(self, pairs: Pairs, outside: Outside, factors: Factors, moved: Sides) -> Factors:
+        """For A V = U S and Aᴴ U = V Sᴴ, given dAᴴ U and dA V:
+
+            dS = Uᴴ dA V        dU S − P_U A dV = P_U dA V        dV Sᴴ − P_V Aᴴ dU = P_V dAᴴ U
+
+        This is written for a full core, so that it can be differentiated again.
+        """
+        (right, left), core = factors
+        d_core = inner(left, moved[1])
+        if left.shape[0] == left.shape[1]:
+            return (jnp.zeros_like(right), jnp.zeros_like(left)), d_core
+        sizes = pairs.sizes
+
+        # The terms in `sizes` make the system invertible along the kept vectors too.
+        def apply(unknowns: Sides) -> Sides:
+            y, x = map(project_out, (right, left), unknowns)
+            pulled = project_out(right, self.source.rmatmul(x))
+            pushed = project_out(left, self.source.matmul(y))
+            return (
+                matmul(y, adjoint(core)) - pulled + sizes * (unknowns[0] - y),
+                matmul(x, core) - pushed + sizes * (unknowns[1] - x),
+            )
+
+        def solve(rhs: Sides) -> Sides:
+            c, b = map(project_out, pairs.vectors, rhs)
+            y, x = self._solve_outside(pairs, outside, c, b)
+            return y + (rhs[0] - c) / sizes, x + (rhs[1] - b) / sizes
+
+        return hermitian_solve(apply, tuple(map(project_out, (right, left), moved)), solve), d_core
+
+    def _solve_outside(self, pairs: Pairs, outside: Outside, c: Array, b: Array) -> Sides:
+        """y, x with σ y − Aᴴ x = c and σ x − A y = b, outside the kept vectors.
+
+        Eliminating x leaves (σ² − Aᴴ A) y = σ c + Aᴴ b, on the short side and in half the steps.
+        """
+        (right, left), operator = pairs.vectors, self.operator.prepared()
+        inverse = reciprocal(pairs.values, pairs.values > NULL * pairs.errors).astype(b.dtype)
+        b, c = b * inverse, c * inverse
+        if right.shape[0] == right.shape[1]:
+            return jnp.zeros_like(c), b
+        returned = project_out(right, operator.rmatmul(b)) * inverse
+
+        # At a tie with a dropped triplet (u, v), only the direction (u, v) is singular. The least-
+        # norm answer keeps the part along (u, −v), which is the tied part of a second system.
+        def one_system(wanted: Array, rhs: Array) -> tuple[Array, tuple[Array, Array]]:
+            solution, tied_part = outside(self, pairs, jnp.where(wanted, rhs, 0))
+            return jnp.any(tied_part != 0, axis=0), (solution, tied_part)
+
+        systems = jnp.stack([c + returned, c - returned])
+        found: Any = lax.scan(one_system, jnp.ones(len(inverse), bool), systems)
+        _, (solutions, tied_parts) = found
+        y = solutions[0] + tied_parts[1] / 4
+        return y, b + project_out(left, operator.matmul(y - tied_parts[0] / 2)) * inverse

@@ -1,0 +1,77 @@
+"""The derivative of a Gauss rule from Lanczos, such that Σ weight · f(node) has the right one.
+
+At a repeated eigenvalue the recurrence breaks down, or finds a second copy from rounding error.
+T then has no usable derivative, but the sum still does, and Qᴴ dA Q stands in for dT. That is
+exact if Q spans an invariant subspace, and otherwise for polynomials of degree up to `steps`.
+It lacks the second derivative, which is then NaN.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdecomp._jax.rules import Along, unchanged, vanishing, with_tangent
+from jaxdecomp._kernels.products import inner
+from jaxdecomp._kernels.scaling import epsilon, reciprocal
+from jaxdecomp._operators.base import Operator
+from jaxdecomp._operators.dense import Dense
+from jaxdecomp._pipeline import decompose
+from jaxdecomp._problems.base import Problem, Target
+from jaxdecomp._problems.hermitian import Hermitian
+from jaxdecomp._quadrature.recurrence import Tridiagonal, amplification, differentiable_lanczos
+from jaxdecomp._quadrature.tridiagonal import tridiagonalize
+from jaxdecomp._rounding import TIED, generous_width
+from jaxdecomp._solvers.direct import Direct
+from jaxdecomp._subspace.runs import Runs
+from jaxdecomp._subspace.single import diagonalize, turned
+from jaxdecomp._subspace.subspace import Subspace
+
+
+def gauss_rule(problem: Problem, start: Array, steps: int) -> tuple[Array, Array]:
+    """The nodes and weights for one unit probe."""
+    found = tridiagonalize(problem, start, steps)
+    matrix = _jacobi_matrix(problem.source, start, found, problem.settings.seed(6))
+    small = Hermitian.pose(Dense(matrix), Target(steps, "smallest"), problem.settings, None, True)
+    return _nodes_and_weights(decompose(small, Direct())[0])
+
+
+def _jacobi_matrix(operator: Operator, start: Array, found: Tridiagonal, seed: Array) -> Array:
+    """T as an array, with the tangent that suits quadrature."""
+    alpha, beta, _ = differentiable_lanczos(operator, start, found)
+    matrix = jnp.diag(alpha) + jnp.diag(beta, 1) + jnp.diag(beta, -1)
+    basis, eps = found[2], epsilon(alpha.dtype)
+    projected = inner(basis, operator.matmul(basis)).real
+    # The second derivative cancels terms of the amplification's square.
+    stable = eps * amplification(lax.stop_gradient(operator), found, seed) ** 2 < 1
+    change = vanishing(jnp.where(stable, matrix, projected))
+    curvature = jnp.where(stable, 0, jnp.nan).astype(alpha.dtype)
+    return lax.stop_gradient(matrix) + change + _quadratic(change, curvature)
+
+
+@with_tangent(lambda along, _, x, factor: unchanged(along) * factor)
+def _linear(x: Array, factor: Array) -> Array:
+    return jnp.zeros_like(x)
+
+
+def _quadratic_tangent(along: Along, zero: Array, x: Array, factor: Array) -> Array:
+    return unchanged(along) * _linear(x, factor)
+
+
+@with_tangent(_quadratic_tangent)
+def _quadratic(x: Array, factor: Array) -> Array:
+    """factor · x² / 2 at x = 0. A `factor` of NaN shows in the second derivative alone."""
+    return jnp.zeros_like(x)
+
+
+def _nodes_and_weights(subspace: Subspace) -> tuple[Array, Array]:
+    """The rule, from the eigenvectors of T and its core."""
+    core, fixed = subspace.core, lax.stop_gradient(jnp.diagonal(subspace.core))
+    # The limit below is exact, so it can serve for nodes that are merely close.
+    width = generous_width(fixed, subspace.resolution.errors)
+    resolution = subspace.resolution._replace(errors=width / TIED)
+    nodes, (turn,), _ = diagonalize(core, None, resolution, sides=1, spread=False)
+    first = turned(subspace.bases[0], turn)[0]
+    # Tied nodes i and j add 2 sᵢ sⱼ dTᵢⱼ f′ to the sum, so both move by that over their weight.
+    s = lax.stop_gradient(first)
+    pair = Runs.find(fixed, resolution, spread=False).tied & ~jnp.eye(len(s), dtype=bool)
+    share = jnp.where(pair, 2 * s * s[:, None] * reciprocal(s**2 + s[:, None] ** 2), 0)
+    return (nodes + vanishing(jnp.sum(share * core, axis=1))) * subspace.scale, first**2

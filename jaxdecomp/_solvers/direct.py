@@ -1,0 +1,106 @@
+"""The direct solver: decompose the whole matrix, and keep k pairs."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdecomp._jax.control import repeat, select, when
+from jaxdecomp._kernels.orthonormal import orthonormalize
+from jaxdecomp._kernels.products import adjoint, column_dots, column_maxima, inner, matmul
+from jaxdecomp._problems.base import Pairs, Problem, Ritz
+from jaxdecomp._rounding import Rounding, Sides, direct_floor
+from jaxdecomp._solvers.base import Solver
+from jaxdecomp._solvers.polish import polish
+
+
+@dataclasses.dataclass(frozen=True)
+class Direct(Solver):
+    """One library call, checked against the matrix, and polished where it falls short."""
+
+    # For a tall matrix, go through a basis of its range. That takes products alone, so it keeps a
+    # sharded matrix in place, and it is more accurate than LAPACK's sums down very long columns.
+    by_range: bool = False
+    max_polishes: int = 8
+
+    def solve(self, problem: Problem) -> Pairs:
+        matrix, k = problem.operator.entries(), problem.k
+        # The matrix whose rows belong to each side.
+        facing = (adjoint(matrix), matrix)[-len(problem.lengths) :]
+
+        def with_images(values: Array | None, vectors: Sides) -> Ritz:
+            images: Sides = (matmul(matrix, vectors[0]),)
+            images = (inner(matrix, vectors[1]), *images) if len(vectors) > 1 else images
+            values = column_dots(vectors[0], images[0]) if values is None else values
+            return Ritz(values, vectors, images).sharpened()
+
+        def row_sizes(factors: Sides) -> Sides:
+            rows = zip(facing, factors[::-1], strict=True)
+            return tuple(column_maxima(jnp.abs(a.T) * factor)[:, None] for a, factor in rows)
+
+        ritz = with_images(*self._decompose(problem, matrix))
+        rounding = problem.refined(
+            problem.flat_rounding(), ritz.values, ritz.vectors, ritz.values[:k], row_sizes
+        )
+        State = tuple[Ritz, Rounding, Array, Array]
+
+        def polished(state: State) -> State:
+            old, rounding, converged, passes = state
+            new = with_images(None, polish(problem, matrix, old.vectors))
+            rounding = rounding.measure(row_sizes, ~rounding.measured & ~converged)
+            judged = _judged(problem, new, rounding.seeing(new.values, new.vectors))
+            return *select(converged, state[:3], judged), passes + 1
+
+        state = (*_judged(problem, ritz, rounding), jnp.int32(0))
+        if self.max_polishes:
+            state = repeat(
+                lambda s: problem.usable & ~s[2] & (s[3] < self.max_polishes), polished, state
+            )
+        ritz, rounding, converged, _ = state
+        kept = ritz.take(slice(k))
+        return Pairs(
+            kept.values,
+            kept.vectors,
+            kept.residual_norms,
+            problem.errors(rounding, kept.values, kept.vectors),
+            following=jnp.append(ritz.values, jnp.nan)[k],
+            rounding=rounding,
+            converged=converged,
+            leading=jnp.full(k, converged),
+            matvecs=jnp.int32(len(ritz.values)),
+            cycles=jnp.int32(0),
+            dropped=(ritz.values[k:], ritz.vectors[0][:, k:]),
+        )
+
+    def _decompose(self, problem: Problem, matrix: Array) -> tuple[Array, Sides]:
+        if self.by_range:
+            basis = orthonormalize(matrix, problem.settings.seed(1))
+            values, (right, left) = problem.decompose(inner(basis, matrix))
+            return values, (right, matmul(basis, left))
+        values, vectors = problem.decompose(matrix)
+        if problem.target.which == "largest":
+            return values, vectors
+        smallest = problem.target.which == "smallest"
+        order = slice(None, None, -1) if smallest else jnp.argsort(-problem.merit(values))
+        return values[order], tuple(x[:, order] for x in vectors)
+
+    def without_fallbacks(self) -> Solver:
+        return dataclasses.replace(self, max_polishes=0)
+
+    @property
+    def direct(self) -> Solver:
+        return self
+
+
+def _judged(problem: Problem, ritz: Ritz, rounding: Rounding) -> tuple[Ritz, Rounding, Array]:
+    """All pairs in order, and whether they are accurate enough."""
+    merit = problem.merit(ritz.values, problem.errors(rounding, ritz.values, ritz.vectors))
+    ritz = when(jnp.any(merit[1:] > merit[:-1]), lambda: ritz.take(jnp.argsort(-merit)), ritz)
+    values, k = ritz.values, problem.k
+    tolerances = problem.tolerances(values, column_maxima(values) + column_maxima(-values))
+    # A dropped pair matters through its distance from the kept ones.
+    distance = jnp.where(jnp.arange(len(values)) < k, 0, jnp.abs(values - values[k - 1]))
+    tolerances = jnp.maximum(tolerances, problem.settings.tol * distance)
+    floor = direct_floor(problem.operator.shape[0])
+    excess = rounding.excess(ritz.residuals, ritz.vectors, tolerances, floor)
+    return ritz, rounding, column_maxima(excess) <= 1

@@ -1,0 +1,63 @@
+"""Making the small pairs of a full decomposition as accurate as the entries allow.
+
+A library decomposition errs by eps·‖A‖ everywhere, which swamps the small values of a graded
+matrix. But T = Uᴴ A V, computed from its vectors, is accurate entry by entry. So T is split into
+groups of strongly coupled values, and each group is decomposed again at its own scale, while the
+weak couplings between groups are taken out to first order. This follows the idea of Ogita and
+Aishima, "Iterative refinement for symmetric eigenvalue decomposition II" (2019).
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdecomp._kernels.orthonormal import orthonormalize
+from jaxdecomp._kernels.products import adjoint, column_dots, inner, matmul
+from jaxdecomp._kernels.scaling import epsilon, power_of_two, reciprocal
+from jaxdecomp._problems.base import Problem
+from jaxdecomp._rounding import Sides
+
+
+def quotients(matrix: Array, vectors: Sides) -> Array:
+    return column_dots(vectors[-1], matmul(matrix, vectors[0]))
+
+
+def polish(problem: Problem, matrix: Array, vectors: Sides) -> Sides:
+    """One pass over all the vectors of `matrix`, which gains several digits. It reorders them."""
+    seed, image = problem.settings.seed(3), matmul(matrix, vectors[0])
+    order = jnp.argsort(jnp.abs(column_dots(vectors[-1], image)))
+    vectors, image = tuple(x[:, order] for x in vectors), image[:, order]
+    if matrix.shape[0] > matrix.shape[1]:  # U may lack part of the range
+        vectors = vectors[0], orthonormalize(image[:, ::-1], seed)[:, ::-1]
+    core = inner(vectors[-1], image)
+    values = jnp.diagonal(core).real
+    group = _groups(core, values)
+    together = group[:, None] == group
+
+    # Each vector is cleared of the larger ones. Orthonormalising, the smallest first, then turns
+    # those back by as much, and adds nothing large to a small one.
+    gaps = reciprocal(jnp.where(group[:, None] > group, values - values[:, None], 0))
+    gaps = gaps.astype(core.dtype)
+    share = (values * reciprocal(values + values[:, None])).astype(core.dtype)
+    couplings = (core, adjoint(core))[: len(vectors)]
+    steps = [
+        (own + (other - own) * share) * gaps
+        for own, other in zip(couplings, couplings[::-1], strict=True)
+    ]
+    cleared = (x + matmul(x, step) for x, step in zip(vectors, steps, strict=True))
+    vectors = tuple(orthonormalize(x, seed) for x in cleared)
+
+    # The reduction to tridiagonal form keeps blocks apart exactly, so one call serves them all.
+    blocks = jnp.where(together, core + matmul(core, steps[0]), 0)
+    sizes = jnp.max(jnp.where(together, jnp.max(jnp.abs(blocks), axis=0), 0), axis=1)
+    _, turns = problem.decompose(blocks / power_of_two(sizes).astype(core.dtype))
+    return tuple(map(matmul, vectors, turns))
+
+
+def _groups(core: Array, values: Array) -> Array:
+    """A rising number for each value, which changes where no strong coupling reaches across."""
+    index = jnp.arange(len(values), dtype=jnp.int32)
+    weak = epsilon(core.dtype) ** (1 / 3) * jnp.abs(values - values[:, None])
+    strong = jnp.maximum(jnp.abs(core), jnp.abs(core.T)) > weak
+    reach = lax.cummax(jnp.max(jnp.where(strong, index, index[:, None]), axis=1))
+    ends = (reach == index).astype(jnp.int32)
+    return jnp.cumsum(ends) - ends

@@ -1,0 +1,40 @@
+"""The solution of every problem: a subspace and its core.
+
+A subspace has a derivative whenever the gap at the cut is open, however its own values tie. Its
+basis moves only at right angles to itself, and a k×k core takes up the rest: the core is diagonal
+in value but full in tangent. Results, `reconstruct` and PCA are all views of this.
+"""
+
+from typing import NamedTuple
+
+from jax import Array
+
+from jaxdecomp._rounding import Sides
+from jaxdecomp._subspace.runs import Resolution
+from jaxdecomp._subspace.signs import phases
+from jaxdecomp._subspace.single import diagonalize, turned
+
+
+class Subspace(NamedTuple):
+    bases: Sides  # Q with A Q = Q T, or V and U with A V = U S
+    core: Array  # T or S, over `scale`
+    resolution: Resolution
+    scale: Array
+    # With all triplets of a tall matrix, A V − U S (of a wide one, Aᴴ U − V Sᴴ), over `scale`. It
+    # is zero, but its derivative holds what the long side cannot follow at zero singular values.
+    spill: Array | None = None
+
+    def pairs(self, reference: Array | None) -> tuple[Array, Sides]:
+        """The single values and vectors, with their signs by the rule or from `reference`."""
+        values, turns, lift = diagonalize(self.core, self.spill, self.resolution, len(self.bases))
+        vectors = list(map(turned, self.bases, turns))
+        if lift is not None:
+            vectors[len(vectors[1]) == len(lift)] += lift
+        phase = phases(vectors[0], reference)
+        return values * self.scale, tuple(x * phase for x in vectors)
+
+    def unscaled(self) -> tuple[Array, Array | None, Array]:
+        """The core, the spill and the values' error bounds, in the units of the input."""
+        factor = self.scale.astype(self.core.dtype)
+        spill = None if self.spill is None else self.spill * factor
+        return self.core * factor, spill, self.resolution.errors * self.scale

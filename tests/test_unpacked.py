@@ -1,0 +1,214 @@
+"""Derivatives of losses that are written from the unpacked pairs, at and near ties."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import (
+    central_difference,
+    gaussian,
+    hermitian,
+    orthonormal,
+    relative_error,
+    spectrum,
+    wide_dtype,
+    with_eigenvalues,
+    with_singular_values,
+)
+from solvers import LANCZOS
+
+import jaxdecomp as jd
+
+N = 40
+FUNCTIONS = (lambda x, xp: x, lambda x, xp: x**-0.5, lambda x, xp: xp.log(x))
+
+
+def bound(dtype):
+    return 2e-2 if np.finfo(dtype).bits == 32 else 1e-5
+
+
+def by_hand(decompose, a, f, xp=jnp):
+    left, values, right = decompose(a)
+    return (left * f(values, xp)) @ right
+
+
+def from_eigh(eigh):
+    def decompose(a):
+        w, v = eigh(a)
+        return v, w, v.conj().T
+
+    return decompose
+
+
+def exact_eigh(k):
+    return from_eigh(lambda a: (x[..., ::-1][..., :k] for x in np.linalg.eigh(hermitian(a))))
+
+
+def exact_svd(k):
+    def decompose(a):
+        u, s, vh = np.linalg.svd(a, full_matrices=False)
+        return u[:, :k], s[:k], vh[:k]
+
+    return decompose
+
+
+def gradient_of(decompose, functions=FUNCTIONS):
+    """Of ⟨weight, f(a)⟩ for each f. The derivative is self-adjoint, so that is a slope too."""
+
+    def loss(a, weight, index):
+        chosen = by_hand(
+            decompose, a, lambda x, xp: jnp.stack([f(x, xp) for f in functions])[index]
+        )
+        return jnp.sum(weight.conj() * chosen).real
+
+    gradient = jax.jit(jax.vmap(jax.grad(loss), (None, None, 0)))
+    return lambda a, weight: gradient(a, weight.astype(a.dtype), jnp.arange(len(functions))).conj()
+
+
+def slopes(exact, a, weight, functions=FUNCTIONS):
+    a = a.astype(wide_dtype(a.dtype))
+    return [
+        central_difference(lambda a, f=f: by_hand(exact, a, f, np), a, weight) for f in functions
+    ]
+
+
+@pytest.mark.parametrize("problem", ["eigh", "svd"])
+def test_matrix_functions_at_ties(problem, dtype):
+    shape = (N, N) if problem == "eigh" else (N + 9, N)
+    weight = gaussian(shape, wide_dtype(dtype), seed=1)
+    weight = hermitian(weight) if problem == "eigh" else weight
+    ours = from_eigh(lambda a: jd.eigh(a, 35)) if problem == "eigh" else lambda a: jd.svd(a, 35)
+    exact, gradient = (exact_eigh if problem == "eigh" else exact_svd)(35), gradient_of(ours)
+    for copies in (2, 3, 8, 32):
+        values = np.concatenate([[3], np.ones(copies), np.linspace(0.8, 0.2, N - 1 - copies)])
+        diagonal = np.eye(*shape, dtype=dtype) * values.astype(dtype)
+        rotated = with_singular_values(shape, values, dtype)
+        for a in (diagonal, with_eigenvalues(values, dtype) if problem == "eigh" else rotated):
+            for found, expected in zip(gradient(a, weight), slopes(exact, a, weight), strict=True):
+                assert relative_error(found, expected) < bound(dtype), copies
+
+
+def test_truncation_by_an_iterative_solver_and_by_pca(dtype):
+    values, weight = spectrum([2, 2, 2], 100), hermitian(gaussian((100, 100), wide_dtype(dtype), 1))
+    a = with_eigenvalues(values, dtype)
+    found = gradient_of(from_eigh(lambda a: jd.eigh(a, 3, method=LANCZOS)))(a, weight)
+    assert relative_error(found, slopes(exact_eigh(3), a, weight)) < bound(dtype)
+
+    scores = orthonormal(400, 6)
+    scores = np.linalg.qr(scores - scores.mean(axis=0))[0] * 399**0.5
+    x, weight = (
+        (scores * [2, 2, 2, 1, 1, 0.5]) @ orthonormal(6, 6, seed=1),
+        gaussian((6, 6), seed=2),
+    )
+
+    def loss(x):
+        model = jd.pca(x, 5)
+        return jnp.sum(
+            weight * ((model.components.T / model.explained_variance) @ model.components)
+        )
+
+    def exact(x):
+        return np.sum(weight * by_hand(exact_eigh(5), np.cov(x.T), lambda w, _: 1 / w))
+
+    gradient = np.asarray(jax.jit(jax.grad(loss))(x.astype(np.finfo(dtype).dtype)), float)
+    for direction in (gradient, gradient + 0.1 * gaussian(x.shape, seed=3) * gradient.std()):
+        slope = central_difference(exact, x, direction)
+        assert np.sum(gradient * direction) == pytest.approx(slope, rel=bound(dtype))
+
+
+def test_the_jacobian_of_a_logarithm_at_the_identity(dtype):
+    logarithm = lambda a: by_hand(from_eigh(jd.eigh), a, FUNCTIONS[2])  # noqa: E731
+    eye = np.eye(3, dtype=np.finfo(dtype).dtype)
+    expected = (np.einsum("ik,jl", eye, eye) + np.einsum("il,jk", eye, eye)) / 2
+    for jacobian in (jax.jacrev, jax.jacfwd):
+        assert relative_error(jax.jit(jacobian(logarithm))(eye), expected) < bound(dtype)
+
+
+def test_ties_at_zero(dtype):
+    functions = (lambda x, xp: x, lambda x, xp: xp.tanh(x), lambda x, xp: xp.exp(-x))
+    functions += (lambda x, xp: (x + 0.01) ** -0.5,)
+    values, weight = [2.0, 1, 0.5, 0, 0, 0, 0], hermitian(gaussian((7, 7), wide_dtype(dtype), 1))
+    gradient = gradient_of(from_eigh(jd.eigh), functions)
+    for a in (
+        with_eigenvalues(values, dtype),
+        np.diag(values).astype(dtype),
+        np.zeros((7, 7), dtype),
+    ):
+        expected = slopes(exact_eigh(7), a, weight / 100, functions)
+        for found, slope in zip(gradient(a, weight / 100), expected, strict=True):
+            assert relative_error(found, slope) < bound(dtype)
+    weight, gradient = gaussian((9, 7), wide_dtype(dtype), 1), gradient_of(jd.svd, functions[:2])
+    for a in (with_singular_values((9, 7), values, dtype), np.zeros((9, 7), dtype)):
+        expected = slopes(exact_svd(7), a, weight, functions[:2])
+        assert relative_error(gradient(a, weight), expected) < bound(dtype)
+
+
+@pytest.mark.parametrize("k", [8, 2], ids=["inside the kept set", "at the cut"])
+def test_no_gap_is_twice_as_bad_as_in_jnp_linalg(k):
+    """Errors of rounding are random, so each is the root mean square over several matrices."""
+    weight = hermitian(gaussian((8, 8), seed=1))
+    functions = (FUNCTIONS[1],)
+    plain = from_eigh(lambda a: (x[..., ::-1][..., :k] for x in jnp.linalg.eigh(a)))
+    gradients = [gradient_of(d, functions) for d in (from_eigh(lambda a: jd.eigh(a, k)), plain)]
+    with jax.enable_x64():
+        wide = gradient_of(plain, functions)
+    for gap in np.logspace(-7.5, -2, 23):
+        errors = []
+        for seed in range(40):
+            a = with_eigenvalues([3, 2 + 2 * gap, 2, 1.5, 1.2, 1, 0.7, 0.5], np.float32, seed)
+            with jax.enable_x64():
+                expected = np.asarray(wide(a.astype(float), weight))
+            errors.append([relative_error(g(a, weight), expected) for g in gradients])
+        ours, theirs = np.sqrt(np.mean(np.minimum(np.nan_to_num(errors, nan=1), 1) ** 2, axis=0))
+        assert ours < 2 * theirs, gap
+
+
+def test_one_vector_in_a_tie_has_a_tame_gradient(dtype):
+    probe = gaussian(N, dtype, seed=1) / N**0.5
+
+    def loss(a):
+        return (
+            jnp.abs(probe @ jd.eigh(a).eigenvectors[:, 1]) ** 2 + jnp.sum(jd.svd(a).U ** 3).real / N
+        )
+
+    gradient = jax.jit(jax.grad(loss))
+    for copies in (2, 3, 32, N):
+        values = np.concatenate([np.full(copies, 20.0), np.arange(N - copies) / 2.5])
+        for a in (np.diag(values).astype(dtype), with_eigenvalues(values, dtype)):
+            assert np.linalg.norm(gradient(a)) < 5, copies
+
+
+def test_hessians_of_sums_over_tied_values(dtype):
+    change = hermitian(gaussian((5, 5), dtype, seed=1))
+    a = with_eigenvalues([3, 2, 2, 2, 1], dtype)
+    inverse = np.linalg.solve(a.astype(wide_dtype(dtype)), change)
+    for values in (lambda a: jd.eigh(a).eigenvalues, lambda a: jd.svd(a).S):
+        logdet = lambda t, values=values: jnp.log(values(a + t * change)).sum()  # noqa: E731
+        for second in (jax.hessian(logdet), jax.grad(jax.grad(logdet))):
+            expected = -np.trace(inverse @ inverse).real
+            assert jax.jit(second)(0.0) == pytest.approx(expected, rel=bound(dtype))
+
+
+def test_values_move_only_under_differentiation_and_only_a_little(dtype):
+    a = np.eye(256, dtype=dtype) * 7
+    values = lambda a: jd.eigh(a).eigenvalues  # noqa: E731
+    assert np.all(values(a) == 7)
+    moved = jax.jit(lambda a: jax.jvp(values, (a,), (a,))[0])(a)
+    assert 0 < np.abs(moved / 7 - 1).max() < (1e-3 if dtype == np.float32 else 1e-7)
+    assert np.all(np.diff(moved) < 0)
+
+
+def test_neither_a_shift_nor_a_large_value_makes_a_tie():
+    shifted = jnp.diag(jnp.array([0, 0.01, 0.5, 1]) + 1000)
+    entry = lambda t: jd.eigh(shifted + t * (1 - jnp.eye(4)), which="smallest").eigenvectors[1, 0]  # noqa: E731
+    assert jax.grad(entry)(0.0) == pytest.approx(-100, rel=2e-2)
+
+    q, w, c = np.eye(6), np.array([1e6, 1, 0.85, 0.6, 0.4, 0.2]), np.arange(6.0)
+    q[1:, 1:] = orthonormal(5, 5)
+    expected = (
+        2 * (q[:, 1] @ c) * np.outer(q @ (q.T @ c / np.where(w == 1, np.inf, 1 - w)), q[:, 1])
+    )
+    for k in (2, 6):
+        loss = lambda a, k=k: (jd.eigh(a, k).eigenvectors[:, 1] @ c) ** 2  # noqa: E731
+        found = jax.jit(jax.grad(loss))(((q * w) @ q.T).astype(np.float32))
+        assert relative_error(found, hermitian(expected)) < 1e-3
