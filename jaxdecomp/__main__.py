@@ -4,6 +4,7 @@ import argparse
 import sys
 import time
 from collections.abc import Callable
+from decimal import Decimal
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import numpy as np
 from jax import Array
 
 import jaxdecomp as jd
+from jaxdecomp._operators.convert import as_array
 
 Values = Callable[[Array], Array]
 
@@ -20,7 +22,7 @@ def movie_ratings(people: int = 2000, movies: int = 300, tastes: int = 12) -> np
     rng = np.random.default_rng(0)
     liking = rng.normal(size=(people, tastes)) / np.arange(1, tastes + 1)
     scores = liking @ rng.normal(size=(tastes, movies)) + rng.normal(0, 0.5, (people, movies))
-    return np.clip(np.round(3 + scores), 1, 5)
+    return np.clip(np.round(3 + scores), 1, 5).astype(np.float32)
 
 
 def gram(a: Array) -> Array:
@@ -28,13 +30,17 @@ def gram(a: Array) -> Array:
     return jnp.matmul(tall.conj().T, tall, precision="highest")
 
 
+def centred(a: Array) -> Array:
+    return a - a.mean(axis=0, keepdims=True)
+
+
 def singular_values(a: Array) -> Array:
     # `svdvals` would reserve a square matrix on the long side.
     return jnp.linalg.svd(a, full_matrices=False, compute_uv=False)
 
 
-def compare(name: str, a: Array, ours: Values, reference: Values) -> None:
-    """Time `ours`, and compare the values and the gradient of their sum."""
+def compare(name: str, a: Array, ours: Values, reference: Values, unit: Decimal) -> None:
+    """Time `ours`, and compare the values, which are in that `unit`, and their sum's gradient."""
     values = ours(a)  # outside `jit`, so that bad input raises
     start = time.perf_counter()
     ours(a).block_until_ready()
@@ -47,7 +53,8 @@ def compare(name: str, a: Array, ours: Values, reference: Values) -> None:
         difference = float(jnp.max(jnp.abs(found - expected)))
         return f"{difference / (float(jnp.max(jnp.abs(expected))) or 1):.0e}"
 
-    print(f"\n{name}: {' '.join(f'{value:.5g}' for value in values[:5].tolist())}")
+    shown = (f"{Decimal(value) * unit if value else 0:.5g}" for value in values[:5].tolist())
+    print(f"\n{name}: {' '.join(shown)}")
     print(
         f"  {milliseconds:.1f} ms; against jnp.linalg, values are off by "
         f"{error(values, reference(a))} and the gradient by "
@@ -58,23 +65,43 @@ def compare(name: str, a: Array, ours: Values, reference: Values) -> None:
 def run(matrix: np.ndarray, k: int | None) -> None:
     if matrix.ndim != 2 or matrix.dtype.kind not in "biufc" or not matrix.size:
         raise ValueError(f"expected a matrix of numbers, got {matrix.dtype}{list(matrix.shape)}")
-    a = jnp.asarray(matrix.astype(np.result_type(matrix.dtype, np.float32)))
+    matrix = matrix.astype(np.result_type(matrix.dtype, np.float32))
+    # Over a power of two, which is exact, the squares that are compared below stay in range.
+    exponent = int(np.frexp(np.abs(matrix).max())[1])
+    matrix = np.ldexp(np.ascontiguousarray(matrix).view(matrix.real.dtype), -exponent).view(
+        matrix.dtype
+    )
+    with jax.enable_x64(matrix.real.dtype.itemsize > 4):
+        check(as_array(matrix), k, Decimal(2) ** exponent)
+
+
+def check(a: Array, k: int | None, unit: Decimal) -> None:
     k = min(5, *a.shape) if k is None else k
     device = a.devices().pop()
     print(f"{a.dtype}{list(a.shape)}, k={k}, on {device.device_kind}, JAX {jax.__version__}")
-    compare("Singular values", a, lambda a: jd.svd(a, k).S, lambda a: singular_values(a)[:k])
+    compare("Singular values", a, lambda a: jd.svd(a, k).S, lambda a: singular_values(a)[:k], unit)
     compare(
         "Eigenvalues of the Gram matrix",
         gram(a),
         lambda g: jd.eigh(g, k).eigenvalues,
         lambda g: jnp.linalg.eigvalsh(g)[::-1][:k],
+        unit**2,
     )
     compare(
         "PCA variances",
         a,
         lambda a: jd.pca(a, k).explained_variance,
-        lambda a: singular_values(a - a.mean(axis=0))[:k] ** 2 / (len(a) - 1),
+        lambda a: singular_values(centred(centred(a)))[:k] ** 2 / (len(a) - 1),
+        unit**2,
     )
+
+
+def read(path: str) -> np.ndarray:
+    try:
+        with np.errstate(over="raise"):
+            return np.lib.format.open_memmap(path, "r")
+    except Exception as error:  # a damaged header raises whatever Python's parser does
+        raise ValueError(f"not a readable .npy file: {error}") from error
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -83,13 +110,9 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("-k", type=int, help="how many values to find (default 5)")
     options = parser.parse_args(arguments)
     try:
-        if options.file is None:
-            run(movie_ratings(), options.k)
-        else:
-            with open(options.file, "rb") as file:
-                run(np.lib.format.read_array(file), options.k)
-    except (OSError, ValueError, jd.ConvergenceError) as error:
-        sys.exit(f"jaxdecomp: {options.file or 'ratings'}: {error}")
+        run(movie_ratings() if options.file is None else read(options.file), options.k)
+    except (ValueError, jd.ConvergenceError) as error:
+        sys.exit(" ".join(f"jaxdecomp: {options.file or 'ratings'}: {error}".split()))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxdecomp._jax.pytree import pytree
-from jaxdecomp._jax.transforms import compiled, is_traced
+from jaxdecomp._jax.transforms import beside, compiled, is_traced
 from jaxdecomp._status import Status, fault, first_fault
 
 Tree = TypeVar("Tree")
@@ -89,10 +89,13 @@ class ConvergenceError(RuntimeError):
 
 def _worst(status: Array) -> tuple[Status, str]:
     """The gravest status of a batch, and words for the member that has it."""
-    if status.ndim == 0:
-        return Status(int(status)), "the input"
-    worst = Status(int(jnp.max(status, initial=0)))
-    member = np.unravel_index(int(jnp.argmax(status)), status.shape) if worst else ()
+    if not (status.is_fully_addressable or status.is_fully_replicated):  # other processes hold some
+        return Status(int(jax.device_get(status.max()))), "a batch member"
+    codes = jax.device_get(status)
+    if codes.ndim == 0:
+        return Status(int(codes)), "the input"
+    worst = Status(int(codes.max(initial=0)))
+    member = np.unravel_index(codes.argmax(), codes.shape) if worst else ()
     return worst, f"batch member {[int(i) for i in member]}"
 
 
@@ -113,7 +116,7 @@ def _with_nan(tree: Tree, status: Array, strict: Array) -> Tree:
 def refuse_bad_input(tree: Tree, status: Array, strict: bool | Array = False) -> Tree:
     """Raise for input that was refused; if `tree` is traced, make those members NaN."""
     if is_traced((tree, status, strict)):
-        return _with_nan(tree, status, jnp.asarray(strict, bool))
+        return _with_nan(tree, status, beside(status, strict, bool))
     worst, subject = _worst(status)
     if worst in _REFUSALS:
         raise ValueError(f"{subject} {_REFUSALS[worst]}")

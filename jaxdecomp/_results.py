@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdecomp._failure import Info, brief
+from jaxdecomp._jax.manual import varying_axes
 from jaxdecomp._jax.program import Program, trace
 from jaxdecomp._jax.pytree import pytree
 from jaxdecomp._jax.transforms import compiled, over_batch
@@ -63,7 +64,7 @@ def _traced(f: Callable[[Array], Array] | None, errors: Array) -> Program | None
         return jnp.broadcast_to(y.astype(dtype), x.shape)
 
     values = jax.ShapeDtypeStruct(errors.shape[-1:], errors.dtype)
-    return None if f is None else trace(heights, values)[0]
+    return None if f is None else trace(heights, values, varying_axes(errors))[0]
 
 
 def _curve(f: Program, core: Array, errors: Array) -> Curve:

@@ -38,6 +38,8 @@ CROWDED = 4.0
 NULL = 2.0
 # The same for a spread of data, which whitening would magnify. Centring adds its own rounding.
 NULL_IN_DATA = 8.0
+# A column whose deviation is within this many roundings of its mean is constant.
+CONSTANT = 2.0
 
 # Under differentiation, crowded values are spread by up to the first of these each, and over no
 # more than the second in all, in units of √eps times their size.

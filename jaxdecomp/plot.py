@@ -9,8 +9,11 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from jaxdecomp import EighResult, PCAResult, SpectralDensity, SVDResult
+from jaxdecomp._pca.names import column_order, names_of
 
 __all__ = ["biplot", "density", "scores", "scree", "spectrum"]
+
+_AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
 def _axes(ax: Axes | None, vector: Any) -> Axes:
@@ -61,12 +64,29 @@ def scores(
     if groups is None:
         ax.scatter(*points.T, **style)
     else:
-        for label in np.unique(groups):
-            ax.scatter(*points[np.asarray(groups) == label].T, label=str(label), **style)
-        ax.legend(fontsize="small", markerscale=(30 / style["s"]) ** 0.5)
+        labels, members = zip(*_members(groups, len(points)), strict=True)
+        drawn = [ax.scatter(*points[rows].T, **style) for rows in members]
+        # Labels are given here, since a legend would skip those that start with an underscore.
+        scale = (30 / style["s"]) ** 0.5
+        for text in ax.legend(drawn, labels, fontsize="small", markerscale=scale).get_texts():
+            text.set(**_AS_TEXT)
     xlabel, ylabel = (f"component {c + 1} ({shares[c]:.1%})" for c in components)
     ax.set(xlabel=xlabel, ylabel=ylabel)
     return ax
+
+
+def _members(groups: Any, count: int) -> list[tuple[str, list[int]]]:
+    """The rows of each group, in order, and then those that have none."""
+    labels: np.ndarray = np.ma.asarray(groups, object).filled(np.nan)
+    if labels.shape != (count,):
+        raise ValueError(f"groups must hold one label for each of {count} rows, not {labels.shape}")
+    # NaN and NaT differ from themselves, and pandas' NA cannot tell.
+    known = np.array([x is not None and str(x == x) == "True" for x in labels])
+    rows: dict[Any, list[int]] = {}
+    for row in np.flatnonzero(known).tolist():
+        rows.setdefault(labels[row], []).append(row)
+    members = [(str(x), rows[x]) for x in sorted(rows, key=lambda x: (isinstance(x, str), x))]
+    return members if known.all() else [*members, ("(missing)", list(np.flatnonzero(~known)))]
 
 
 def biplot(
@@ -90,7 +110,8 @@ def biplot(
     """
     ax = scores(model, x, components=components, groups=groups, ax=ax)
     loadings = np.asarray(model.components).real[list(components)].T
-    labels = list(getattr(x, "columns", range(len(loadings))) if names is None else names)
+    own = model.feature_names if column_order(model.feature_names, names_of(x)) else names_of(x)
+    labels = list((own or model.feature_names or range(len(loadings))) if names is None else names)
     chosen = _spread_out(loadings, arrows)
     reach = np.abs([ax.get_xlim(), ax.get_ylim()]).max(axis=1)
     tips = loadings[chosen] * 0.7 / np.max(np.abs(loadings[chosen]) / reach)
@@ -110,6 +131,7 @@ def biplot(
             fontsize="small",
             bbox={"facecolor": "white", "alpha": 0.7, "linewidth": 0, "pad": 0.5},
             arrowprops={"arrowstyle": "-", "color": "0.6", "relpos": (not on_right, 0.5)},
+            **_AS_TEXT,
         )
         ax.update_datalim([1.3 * tips[index], (0, taken[on_right] + line)])
     ax.autoscale_view()

@@ -4,12 +4,15 @@ import numbers
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 import jaxdecomp as jd
+from jaxdecomp._operators.convert import refuse_hidden_holes
+from jaxdecomp._pca.coding import Coding
 
 _INPUT: dict[str, Any] = {"accept_sparse": ["csr", "csc"], "dtype": [np.float64, np.float32]}
 _FITTED = (
@@ -38,7 +41,10 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     (20, 2)
     """
 
+    components_: np.ndarray
+    explained_variance_: np.ndarray
     mean_: np.ndarray
+    scale_: np.ndarray
 
     def __init__(
         self,
@@ -59,7 +65,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Fit to `X` alone, forgetting all earlier data."""
-        X = validate_data(self, X, ensure_min_samples=2, **_INPUT)
+        X = self._validated(X, ensure_min_samples=2)
         with _precision_of(X):
             self._solve(X, self.n_components)
             # Keeping the moments lets `partial_fit` go on, where they are no larger than the data.
@@ -77,7 +83,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
                 "fit keeps no covariance when that would be larger than the data, so partial_fit "
                 "cannot go on from it; use partial_fit for every batch"
             )
-        X = validate_data(self, X, reset=first, ensure_min_samples=2 if first else 1, **_INPUT)
+        X = self._validated(X, reset=first)
         X = X if first else X.astype(self.mean_.dtype, copy=False)
         with _precision_of(X):
             moments = jd.moments(X) if first else self._moments.merge(jd.moments(X))
@@ -87,6 +93,10 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         self._moments, self.n_samples_seen_ = jax.device_get(moments), seen
         return self
 
+    def _validated(self, X: Any, **options: Any) -> Any:
+        refuse_hidden_holes(X)
+        return validate_data(self, X, **options, **_INPUT)
+
     def _solve(self, data: Any, k: int | float | None) -> None:
         seed = 0 if self.random_state is None else self.random_state
         if not isinstance(seed, numbers.Integral):
@@ -95,7 +105,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             data,
             k,
             standardize=self.standardize,
-            whiten=self.whiten,
+            whiten=True,  # which marks the variances that are rounding error
             method=self.method,
             tol=self.tol,
             key=jax.random.key(int(seed)),
@@ -105,19 +115,33 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             setattr(self, f"{name}_", np.array(getattr(model, name)))
         self.n_components_ = self._n_features_out = len(model.components)
 
+    def _coding(self) -> Coding:
+        """From the public attributes, which a user may have changed since the fit."""
+        model, decoder = self._model, np.asarray(self.components_)
+        encoder = decoder.T
+        if self.whiten:
+            variances = self.explained_variance_[: len(decoder)]
+            null = np.isin(variances, model.explained_variance[~model._encoder.any(axis=0)])
+            deviations = np.sqrt(np.where(null, 0, variances))
+            encoder = encoder / np.where(deviations > 0, deviations, np.inf)
+            decoder = decoder * deviations[:, None]
+        low = np.where(self.mean_ == model.mean, model._mean_low, 0)
+        return Coding(*map(jnp.asarray, (self.mean_, low, self.scale_, encoder, decoder)))
+
     def transform(self, X: Any) -> np.ndarray:
         """The scores of `X`, `(n_samples, n_components)`."""
         check_is_fitted(self)
-        X = validate_data(self, X, reset=False, **_INPUT)
+        X = self._validated(X, reset=False)
         with _precision_of(X, self.mean_):
-            return np.array(self._model.transform(X))
+            return np.array(self._coding().encode(X))
 
     def inverse_transform(self, X: Any) -> np.ndarray:
         """The rows that have the scores `X`, `(n_samples, n_features)`."""
         check_is_fitted(self)
+        refuse_hidden_holes(X)
         X = check_array(X, **_INPUT)
         with _precision_of(X, self.mean_):
-            return np.array(self._model.inverse_transform(X))
+            return np.array(self._coding().decode(X))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

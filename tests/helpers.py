@@ -134,3 +134,9 @@ def compilations():
         yield events
     finally:
         jax.monitoring.unregister_event_duration_listener(record)
+
+
+def total(tree):
+    """A loss that sees every real entry."""
+    leaves = jax.tree.leaves(tree)
+    return sum(jax.numpy.sum(jax.numpy.sin(x)) for x in leaves if x.dtype == np.float32)

@@ -8,10 +8,11 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
-from helpers import gaussian, hermitian, relative_error
+from helpers import gaussian, hermitian, relative_error, total
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxdecomp as jd
+from jaxdecomp._solvers.krylov import Krylov
 
 TALL, SQUARE = gaussian((1024, 24), np.float32), hermitian(gaussian((256, 256), np.float32))
 
@@ -55,7 +56,15 @@ CASES = {
 
 
 def largest_gather(program):
-    shapes = re.findall(r"\[([\d,]+)\]\S* all-gather(?:-start)?\(", program)
+    """Of those that run unless a fallback does."""
+    bodies = dict(re.findall(r"^(?:ENTRY )?(%\S+) [^\n]*\{$(.*?)^\}", program, re.M | re.S))
+    reached = re.findall(r"^ENTRY (%\S+)", program, re.M)
+    for name in reached:
+        usual = re.sub(r".* conditional\(.*fallback.*", "", bodies[name])
+        reached += (set(re.findall(r"%[\w.-]+", usual)) & set(bodies)) - set(reached)
+    assert len(reached) > 20
+    text = "".join(map(bodies.get, reached))
+    shapes = re.findall(r"\[([\d,]+)\]\S* all-gather(?:-start)?\(", text)
     return max((math.prod(map(int, shape.split(","))) for shape in shapes), default=0)
 
 
@@ -90,7 +99,49 @@ def check(name, mesh):
     print("ok", name)
 
 
+def check_shard_map(mesh):
+    """Each device has a matrix of its own, or a share of one; `shift` is common to all."""
+    a, rows = TALL.reshape(4, 256, 24), PartitionSpec("rows")
+
+    def own(a, shift):
+        shifted = jd.operator(lambda v: a.T @ (a @ v) + shift * v, 24)
+        hessian = jd.hessian_operator(lambda p: shift * jnp.sum((a @ p) ** 2), a[0])
+        fixed = jd.operator(lambda v: shift * jnp.arange(24.0) * v, 24)
+        return (
+            jd.svd(a, 2, method=Krylov(4, 8, 16)).reconstruct(lambda s: s**shift)[0],
+            jd.eigh(shifted, 2).eigenvectors[:, 0],
+            jd.eigh(hessian, 1).eigenvalues / 500,
+            jd.lanczos(fixed, 3, start=a[0]).diagonal,
+            jd.pca(a, 2).transform(a)[0],
+        )
+
+    def mapped(a, shift):
+        return jax.shard_map(
+            lambda a, s: own(a[0], s), mesh=mesh, in_specs=(rows, jax.P()), out_specs=rows
+        )(a, shift)
+
+    def shared(a, shift):
+        def top(a, shift):
+            product = lambda v: jax.lax.psum(shift * a[0].T @ (a[0] @ v), "rows")  # noqa: E731
+            return jd.eigh(jd.operator(product, 24), 1).eigenvalues / 500
+
+        return jax.shard_map(top, mesh=mesh, in_specs=(rows, jax.P()), out_specs=jax.P())(a, shift)
+
+    def whole(a, shift):
+        return shift * jnp.linalg.norm(a.reshape(-1, 24), 2) ** 2 / 500
+
+    for ours, plain in ((mapped, jax.vmap(own, (0, None))), (shared, whole)):
+        found, expected = (
+            jax.jit(jax.grad(lambda *x, f=f: total(f(*x)), (0, 1)))(a, 0.5) for f in (ours, plain)
+        )
+        assert max(map(relative_error, found, expected)) < 1e-3
+    print("ok shard_map")
+
+
 if __name__ == "__main__":
+    if sys.argv[1] == "Manual":
+        jax.config.update("jax_num_cpu_devices", 4)
+        sys.exit(check_shard_map(jax.make_mesh((4,), ("rows",), axis_types=(AxisType.Auto,))))
     kind, names = AxisType[sys.argv[1]], list(CASES)
     if len(sys.argv) > 2:
         jax.distributed.initialize(

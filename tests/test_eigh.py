@@ -17,6 +17,7 @@ from helpers import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.sparse import csr_array
 
 import jaxdecomp as jd
 
@@ -102,6 +103,16 @@ def test_nearly_hermitian_stands_for_its_hermitian_part(n):
     for refused in (a + 0.011 * skew, np.triu(a)):
         with pytest.raises(ValueError, match="not Hermitian"):
             jd.eigh(refused, K, method="lanczos")
+
+
+@pytest.mark.parametrize(("n", "form"), [(201, np.asarray), (601, np.asarray), (601, csr_array)])
+def test_one_stored_triangle_is_refused_but_rounding_is_not(n, form):
+    lower = (np.diag(np.arange(n) ** 2.0 + 20) - 10 * np.eye(n, k=-3)).astype(np.float32)
+    for triangle in (lower, lower.T):
+        with pytest.raises(ValueError, match="only one triangle"):
+            jd.eigh(form(triangle), 4)
+    rough = hermitian(lower) * (1 + 2.0**-8 * np.sign(gaussian((n, n), np.float32)))
+    assert_eigenpairs(jd.eigh(form(rough), 4), rough)
 
 
 def test_signs_ignore_key_and_method():

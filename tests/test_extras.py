@@ -1,6 +1,7 @@
 """The command line, the scikit-learn estimator and the plots."""
 
 import re
+from decimal import Decimal
 
 import jax
 import matplotlib
@@ -21,19 +22,36 @@ matplotlib.use("agg")
 WINE, CULTIVAR = datasets.load_wine(return_X_y=True, as_frame=True)
 
 
-def test_command_line(tmp_path, capsys):
-    np.save(tmp_path / "a.npy", gaussian((30, 12)))
-    main([str(tmp_path / "a.npy"), "-k", "2"])
-    errors = re.findall(r"by (\S+)", capsys.readouterr().out)
+@pytest.mark.parametrize(
+    ("offset", "unit", "kind"),
+    [(0, 1, "f4"), (0, 1e-30, ">f4"), (1e9, 1, "f8"), (0, 1e-60, "f8"), (0, 1e200, "f8")],
+)
+def test_command_line(offset, unit, kind, tmp_path, capsys):
+    x = gaussian((30, 12))
+    np.save(tmp_path / "a.npy", np.asfortranarray((offset + unit * x).astype(kind)))
+    main([str(tmp_path / "a.npy"), "-k", "1"])
+    printed = capsys.readouterr().out
+    errors = re.findall(r"by (\S+)", printed)
     assert len(errors) == 6 and max(map(float, errors)) < 1e-4
+    variance = Decimal(re.search(r"variances: (\S+)", printed)[1]) / Decimal(unit) ** 2
+    assert float(variance) == pytest.approx(np.linalg.norm(np.cov(x.T), 2), rel=1e-4)
 
 
 def test_command_line_errors_take_one_line(tmp_path):
-    (tmp_path / "text.npy").write_text("1, 2")
-    (tmp_path / "empty.npy").touch()
     np.save(tmp_path / "vector.npy", np.ones(3))
     np.save(tmp_path / "nan.npy", np.full((30, 12), np.nan))
-    for name in ("missing", "text", "empty", "vector", "nan"):
+    np.save(tmp_path / "objects.npy", np.full((2, 2), None))
+    good = (tmp_path / "nan.npy").read_bytes()
+    damaged = {
+        "text": b"1, 2",
+        "empty": b"",
+        "cut": good[:-9],
+        "unclosed": good.replace(b"12)", b"12("),
+        "huge": good.replace(b"(30, 12), }" + 16 * b" ", b"(3000000000, 1200000000), }"),
+    }
+    for name, content in damaged.items():
+        (tmp_path / f"{name}.npy").write_bytes(content)
+    for name in ("missing", "vector", "nan", "objects", *damaged):
         with pytest.raises(SystemExit, match=f"{name}.npy") as stopped:
             main([str(tmp_path / f"{name}.npy"), "-k", "2"])
         assert "\n" not in stopped.value.code

@@ -12,8 +12,7 @@ import pytest
 def run_all(*argument_lists):
     command = [sys.executable, Path(__file__).with_name("sharded_program.py")]
     options = {
-        # JAX 0.10 can deadlock in batched LAPACK calls unless there are more threads than devices.
-        "env": os.environ | {"JAX_PLATFORMS": "cpu", "PJRT_NPROC": "8"},
+        "env": os.environ | {"JAX_PLATFORMS": "cpu"},
         "stdout": subprocess.PIPE,
         "text": True,
     }
@@ -30,6 +29,10 @@ def run_all(*argument_lists):
 @pytest.mark.parametrize("axes", ["Auto", "Explicit"])
 def test_four_devices(axes):
     assert run_all([axes]) == [8]
+
+
+def test_shard_map_as_it_comes():
+    assert run_all(["Manual"]) == [1]
 
 
 def test_two_processes():

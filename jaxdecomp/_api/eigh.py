@@ -75,7 +75,7 @@ def eigh(
     start = init.eigenvectors if isinstance(init, EighResult) else init
     target = Target(check_k(k, operator.shape), which)
     solver = choose(Hermitian, operator, target, method, warm=init is not None)
-    settings = make_settings(operator.dtype, tol, max_iter, key)
+    settings = make_settings(operator, tol, max_iter, key)
     program = partial(_eigh, target=target)
     return run(program, operator, numbering, start, settings, solver=solver, strict=strict)
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxdecomp._jax.transforms import is_traced
+from jaxdecomp._jax.transforms import beside, is_traced
 from jaxdecomp._kernels.scaling import power_of_two, reciprocal
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._problems.base import Settings
@@ -21,7 +21,10 @@ DEFAULT_MAX_ITER = 1000
 
 
 def make_settings(
-    dtype: DTypeLike, tol: ArrayLike | None, max_iter: ArrayLike | None, key: Array | None
+    operator: Operator,
+    tol: ArrayLike | None = None,
+    max_iter: ArrayLike | None = None,
+    key: Array | None = None,
 ) -> Settings:
     if tol is not None and not _is_scalar(tol, jnp.floating, lambda x: 0 <= x < 1):
         raise ValueError(f"tol must be a number from 0 to below 1, or None, but got {tol!r}")
@@ -29,15 +32,12 @@ def make_settings(
         raise ValueError(f"max_iter must be a positive integer or None, but got {max_iter!r}")
     if isinstance(max_iter, int):
         max_iter = min(max_iter, 2**31 - 1)
+    real = jnp.finfo(operator.dtype).dtype
     return Settings(
-        _cast(default_tol(dtype) if tol is None else tol, jnp.finfo(dtype).dtype),
-        _cast(DEFAULT_MAX_ITER if max_iter is None else max_iter, np.int32),
-        key_words(key),
+        beside(operator, default_tol(real) if tol is None else tol, real),
+        beside(operator, DEFAULT_MAX_ITER if max_iter is None else max_iter, np.int32),
+        beside(operator, _key_words(key), np.uint32),
     )
-
-
-def _cast(value: Any, dtype: DTypeLike) -> Any:
-    return value.astype(dtype) if isinstance(value, Array) else np.asarray(value, dtype)
 
 
 def _is_scalar(value: Any, kind: type, in_range: Any) -> bool:
@@ -45,13 +45,13 @@ def _is_scalar(value: Any, kind: type, in_range: Any) -> bool:
         return False
     dtype = value.dtype if hasattr(value, "dtype") else np.asarray(value).dtype
     right_kind = jnp.issubdtype(dtype, kind) or jnp.issubdtype(dtype, jnp.integer)
-    return right_kind and (is_traced(value) or bool(in_range(value)))
+    return right_kind and (is_traced(value) or bool(in_range(jax.device_get(value))))
 
 
-def key_words(key: Array | None) -> Array:
+def _key_words(key: Array | None) -> Any:
     """The raw words of a PRNG key. `None` stands for `jax.random.key(0)`."""
     if key is None:
-        return _cast([0, 0], np.uint32)
+        return 0, 0
     is_array = isinstance(key, Array | np.ndarray)
     if is_array and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         key = jax.random.key_data(key)

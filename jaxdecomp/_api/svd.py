@@ -69,7 +69,7 @@ def svd(
     operator = as_operator(a)
     target = Target(check_k(k, operator.shape))
     solver = choose(Singular, operator, target, method, warm=init is not None)
-    settings = make_settings(operator.dtype, tol, max_iter, key)
+    settings = make_settings(operator, tol, max_iter, key)
     program = partial(_svd, target=target)
     return run(program, operator, _start_rows(init), settings, solver=solver, strict=strict)
 
@@ -107,7 +107,7 @@ def randomized_svd(
     operator = as_operator(a)
     target = Target(check_k(k, operator.shape))
     oversample = None if oversample is None else check_count("oversample", oversample, 0)
-    arguments = operator, _start_rows(init), make_settings(operator.dtype, tol, max_iter, key)
+    arguments = operator, _start_rows(init), make_settings(operator, tol, max_iter, key)
     if n_iter is None:
         solver = choose(
             Singular, operator, target, "randomized", warm=init is not None, oversample=oversample

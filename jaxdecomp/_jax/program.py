@@ -12,16 +12,35 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend import core, linear_util
+from jax.extend import core
+from jax.extend.core import primitives
 
+from jaxdecomp._jax.manual import axes_of, conceal, retyped, reveal, varying_axes
 from jaxdecomp._jax.pytree import pytree, static
+
+# Custom derivative rules are Python closures, which cannot be compared. So they are traced, and
+# then the rules that they call, to this order. No call here has a derivative that goes further.
+_RULE_DEPTH = 4
 
 
 @dataclasses.dataclass(frozen=True)
 class _Code:
     fingerprint: Hashable
-    # It also keeps alive every object that the fingerprint knows only by its id.
     jaxpr: core.Jaxpr = dataclasses.field(compare=False, repr=False)
+    varying: frozenset[Any]  # the `shard_map` axes along which its output differs
+
+
+class _Same:
+    """Equal only for one object, which it keeps alive so that its id is not used again."""
+
+    def __init__(self, item: Any) -> None:
+        self.item = item
+
+    def __hash__(self) -> int:
+        return id(self.item)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.item is self.item
 
 
 @pytree
@@ -31,14 +50,29 @@ class Program:
 
     def __call__(self, leaves: list[Array]) -> list[Array]:
         run = core.jaxpr_as_fun(core.ClosedJaxpr(self.code.jaxpr, ()))
-        return run(*self.closure, *leaves)
+        hidden = zip(self.closure, self.code.jaxpr.invars, strict=False)
+        return run(*(retyped(x, axes_of(variable.aval)) for x, variable in hidden), *leaves)
 
 
-def trace(function: Callable[[Any], Any], example: Any) -> tuple[Program, Any]:
-    """`function` on the leaves of `example`, and the shapes of what it returns."""
+def trace(
+    function: Callable[[Any], Any], example: Any, varying: frozenset[Any] = frozenset()
+) -> tuple[Program, Any]:
+    """`function` on the leaves of `example`, and the shapes of what it returns.
+
+    Inside `shard_map`, its input differs along the `varying` axes, and those that its output does.
+    """
+    found: set[Any] = set()
+
+    # A new function each time, since JAX would reuse an old trace, closure and all.
+    def on_one_device(x: Any) -> Any:
+        y = function(reveal(x, varying))
+        found.update(varying_axes(y))
+        return conceal(y, varying)
+
     with jax.default_matmul_precision("highest"):
-        # A new lambda, since JAX would reuse an old trace of `function`, closure and all.
-        closed, output = jax.make_jaxpr(lambda x: function(x), return_shape=True)(example)
+        closed, output = jax.make_jaxpr(on_one_device, return_shape=True)(example)
+    if not found <= varying:
+        return trace(function, example, varying | found)
     jaxpr = closed.jaxpr
     closure = dict(zip(jaxpr.constvars, closed.consts, strict=True))
 
@@ -61,24 +95,24 @@ def trace(function: Callable[[Any], Any], example: Any) -> tuple[Program, Any]:
         jaxpr.effects,
         jaxpr.debug_info.with_unknown_names(),
     )
-    values = [jnp.asarray(value) for value in closure.values()]
-    return Program(values, _Code(_fingerprint(jaxpr), jaxpr)), output
+    values = [x if isinstance(x, Array) else jax.device_put(x) for x in closure.values()]
+    values = [retyped(x, frozenset()) for x in values]
+    return Program(values, _Code(_fingerprint(jaxpr, _RULE_DEPTH), jaxpr, varying)), output
 
 
-def _fingerprint(item: Any) -> Hashable:
+def _fingerprint(item: Any, depth: int) -> Hashable:
     """A value that is equal for two jaxprs, or parameters in them, only if they act alike."""
     if hasattr(item, "eqns"):  # a jaxpr, with or without constants
-        constants = tuple(id(constant) for constant in getattr(item, "consts", ()))
-        return _jaxpr_fingerprint(getattr(item, "jaxpr", item)), constants
+        constants = _fingerprint(list(getattr(item, "consts", ())), depth)
+        return _jaxpr_fingerprint(getattr(item, "jaxpr", item), depth), constants
     if isinstance(item, tuple | list):
-        return tuple(_fingerprint(part) for part in item)
-    if isinstance(item, linear_util.WrappedFun):
-        # A custom derivative rule, wrapped anew at each trace: known by where it was written.
-        return item.debug_info.func_src_info
-    return item if isinstance(item, Hashable) else id(item)
+        return tuple(_fingerprint(part, depth) for part in item)
+    if hasattr(item, "__array__") and not isinstance(item, Array | type):  # it may be overwritten
+        return item.dtype, item.shape, np.asarray(item).tobytes()
+    return (type(item), item) if isinstance(item, Hashable) else _Same(item)
 
 
-def _jaxpr_fingerprint(jaxpr: core.Jaxpr) -> Hashable:
+def _jaxpr_fingerprint(jaxpr: core.Jaxpr, depth: int) -> Hashable:
     numbering: dict[core.Var, int] = {}
 
     def name(atom: Any) -> Hashable:
@@ -87,9 +121,38 @@ def _jaxpr_fingerprint(jaxpr: core.Jaxpr) -> Hashable:
         return numbering.setdefault(atom, len(numbering)), atom.aval
 
     def describe(eqn: core.JaxprEqn) -> Hashable:
-        # `out_trees` is a closure that only reports a custom rule's output structure.
-        params = [(key, _fingerprint(p)) for key, p in eqn.params.items() if key != "out_trees"]
-        return eqn.primitive, *map(name, eqn.invars), *params, *map(name, eqn.outvars)
+        params = dict(eqn.params)
+        if eqn.primitive in (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p):
+            params = {"value": params["call_jaxpr"], "rule": depth and _traced_rule(eqn, jaxpr)}
+        inner = {key: _fingerprint(p, depth - (key == "rule")) for key, p in params.items()}
+        return eqn.primitive, *map(name, eqn.invars), *inner.items(), *map(name, eqn.outvars)
 
     inputs = tuple(map(name, [*jaxpr.constvars, *jaxpr.invars]))
     return inputs, tuple(map(describe, jaxpr.eqns)), tuple(map(name, jaxpr.outvars))
+
+
+def _traced_rule(eqn: core.JaxprEqn, around: core.Jaxpr) -> Any:
+    """The jaxpr of a custom rule's value and transpose; or if it has none, a unique object."""
+    inputs = [core.Var(atom.aval) for atom in eqn.invars]
+    outputs = [core.Var(atom.aval) for atom in eqn.outvars]
+    names = around.debug_info.with_unknown_names()
+    alone = core.Jaxpr(
+        [], inputs, outputs, [eqn.replace(invars=[*inputs], outvars=outputs)], eqn.effects, names
+    )
+    call, fixed = core.jaxpr_as_fun(core.ClosedJaxpr(alone, ())), eqn.params["num_consts"]
+
+    def is_inexact(x: Any) -> bool:
+        return jnp.issubdtype(x.dtype, jnp.inexact)
+
+    def pulled_back(arguments: list[Any], cotangents: list[Array]) -> Any:
+        def moving(*free: Array) -> list[Array]:
+            return list(filter(is_inexact, call(*arguments[:fixed], *free)))
+
+        values, transpose = jax.vjp(moving, *arguments[fixed:])
+        return values, list(filter(is_inexact, transpose(cotangents)))
+
+    types = [x.aval for x in inputs], [x.aval for x in outputs if is_inexact(x.aval)]
+    try:
+        return jax.make_jaxpr(pulled_back)(*types)
+    except Exception:  # the user's rule may raise anything, and need never be called
+        return object()

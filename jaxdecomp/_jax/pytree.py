@@ -1,5 +1,6 @@
 """The one way in which this package declares a pytree."""
 
+import contextlib
 import dataclasses
 from typing import Any, TypeVar, dataclass_transform
 
@@ -17,4 +18,21 @@ def static(**options: Any) -> Any:
 def pytree(cls: Class) -> Class:
     """Makes `cls` an immutable dataclass that crosses JAX's transformations."""
     dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+    with contextlib.suppress(ImportError):  # Flax is optional, and has a registry of its own
+        _register_with_flax(cls)
     return jax.tree_util.register_dataclass(cls)
+
+
+def _register_with_flax(cls: Any) -> None:
+    from flax import serialization
+
+    names = [field.name for field in dataclasses.fields(cls) if not field.metadata.get("static")]
+
+    def save(tree: Any) -> dict[str, Any]:
+        return {name: serialization.to_state_dict(getattr(tree, name)) for name in names}
+
+    def restore(tree: Any, state: dict[str, Any]) -> Any:
+        fields = {name: getattr(tree, name) for name in names}
+        return dataclasses.replace(tree, **serialization.from_state_dict(fields, state))
+
+    serialization.register_serialization_state(cls, save, restore)

@@ -32,6 +32,7 @@ class _Rule(NamedTuple):
     # From the other arguments and the output's cotangent, to that of the last `linear` ones.
     transpose: Callable[[Leaves, Leaves], Leaves]
     linear: int
+    types: Callable[..., Sequence[Any]]  # of the output, from those of the arguments
 
 
 _ruled = Primitive("jaxdecomp_ruled")
@@ -43,6 +44,7 @@ def with_tangent(
     *,
     transpose: Callable[..., Any] | None = None,
     differentiated: Callable[..., Any] | None = None,
+    like: Any = None,
 ) -> Callable[[Function], Function]:
     """Give a function of pytrees the tangent `tangent(along, output, *arguments)`.
 
@@ -52,15 +54,18 @@ def with_tangent(
         transpose: for a function that is linear in its last argument, so that other rules can
             apply it to tangents. It takes the output's cotangent in that place.
         differentiated: the function that gives the output while it is being differentiated.
+        like: a pytree with the output's types. It spares tracing a function that may never run.
     """
+    known, structure = jax.tree.flatten(jax.tree.map(jax.typeof, like))
 
     def decorate(function: Function) -> Function:
         @functools.wraps(function)
         def ruled(*arguments: Any) -> Any:
             inputs: Any
             leaves, inputs = jax.tree.flatten(arguments)
-            outputs: Any = None
+            outputs: Any = structure
 
+            @functools.partial(jax.jit, inline=True)  # one trace serves for types and lowering
             def value(leaves: Leaves) -> Leaves:
                 nonlocal outputs
                 flat, outputs = jax.tree.flatten(function(*inputs.unflatten(leaves)))
@@ -87,7 +92,10 @@ def with_tangent(
                 *arguments, _ = inputs.unflatten([*others, *[None] * linear])
                 return jax.tree.leaves(transpose(*arguments, outputs.unflatten(cotangents)))
 
-            flat = _ruled.bind(*leaves, rule=_Rule(value, jvp, transposed, linear))
+            def types(*given: Any) -> Sequence[Any]:
+                return known or jax.make_jaxpr(value)(given).out_avals
+
+            flat = _ruled.bind(*leaves, rule=_Rule(value, jvp, transposed, linear, types))
             return outputs.unflatten(flat)
 
         return ruled  # type: ignore[return-value]
@@ -101,7 +109,8 @@ def _evaluate(*leaves: Array, rule: _Rule) -> Leaves:
 
 
 def _types(*types: Any, rule: _Rule) -> Any:
-    return jax.make_jaxpr(functools.partial(_evaluate, rule=rule))(*types).out_avals
+    with own_settings():
+        return rule.types(*types)
 
 
 def _jvp(primals: Leaves, tangents: Sequence[Any], *, rule: _Rule) -> Any:
@@ -115,6 +124,8 @@ def _jvp(primals: Leaves, tangents: Sequence[Any], *, rule: _Rule) -> Any:
 
 
 def _transpose(cotangents: Sequence[Any], *leaves: Array, rule: _Rule) -> list[Array | None]:
+    if all(isinstance(x, ad.Zero) for x in cotangents):
+        return [None] * len(leaves)
     others, linear = leaves[: -rule.linear], leaves[-rule.linear :]
     with own_settings():
         found = rule.transpose(others, [ad.instantiate_zeros(x) for x in cotangents])
@@ -140,9 +151,15 @@ def _batch(axis: Any, leaves: Leaves, places: Sequence[int | None], *, rule: _Ru
         return batched(list(others), cotangents)
 
     def value(leaves: Leaves) -> Leaves:
-        return jax.vmap(rule.value, (places,))(list(leaves))
+        return jax.vmap(rule.value, (tuple(places),))(tuple(leaves))
 
-    found = _ruled.bind(*leaves, rule=_Rule(value, jvp, transpose, rule.linear))
+    def types(*given: Any) -> Sequence[Any]:
+        def on_one(*member: Array) -> list[Array]:
+            return [jnp.zeros(t.shape, t.dtype) for t in rule.types(*map(jax.typeof, member))]
+
+        return jax.make_jaxpr(jax.vmap(on_one, places))(*given).out_avals
+
+    found = _ruled.bind(*leaves, rule=_Rule(value, jvp, transpose, rule.linear, types))
     return found, [0] * len(found)
 
 

@@ -7,8 +7,13 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+
+from jaxdecomp._jax.manual import Axes, conceal, reveal, varying_axes
+from jaxdecomp._jax.program import Program
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -27,6 +32,24 @@ def over_batch(function: Function, batch_shape: tuple[int, ...]) -> Function:
 
 def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def beside(tree: Any, value: Any, dtype: DTypeLike) -> Array:
+    """`value` where the arrays of `tree` are, by no transfer that `transfer_guard` would refuse."""
+    if isinstance(value, Array):
+        return value.astype(dtype)
+    host = np.asarray(value, dtype)
+    first = next(iter(jax.tree.leaves(tree)), None)
+    if not isinstance(first, Array) or is_traced(first) or not first.is_fully_addressable:
+        return jax.device_put(host)
+    return _placed(host.tobytes(), host.dtype, host.shape, first.committed and first.sharding)
+
+
+@functools.lru_cache(256)
+def _placed(content: bytes, dtype: np.dtype, shape: tuple[int, ...], near: Any) -> Array:
+    where = near.update(spec=PartitionSpec()) if isinstance(near, NamedSharding) else near
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(np.frombuffer(content, dtype).reshape(shape), where or None)
 
 
 def may_be_sharded(matrix: Array) -> bool:
@@ -54,8 +77,9 @@ def compiled(function: Function) -> Function:
     @functools.wraps(function)
     def on_any_mesh(*arrays: Any, **static: Any) -> Any:
         def run(*arrays: Any) -> Any:
+            arrays, axes = _on_one_device(arrays)
             with own_settings():
-                return function(*arrays, **static)
+                return reveal(function(*arrays, **static), axes)
 
         types = [jax.typeof(leaf) for leaf in jax.tree.leaves(arrays)]
         explicit = [t for t in types if t.sharding.mesh.explicit_axes]
@@ -75,6 +99,15 @@ def compiled(function: Function) -> Function:
     code = function.__code__
     names = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
     return jax.jit(on_any_mesh, static_argnames=names)  # type: ignore[return-value]
+
+
+def _on_one_device(tree: Any) -> tuple[Any, Axes]:
+    """`tree` with its `shard_map` axes hidden, and those axes. A program hides its own."""
+    parts, structure = jax.tree.flatten(tree, lambda node: isinstance(node, Program))
+    own = [x.code.varying if isinstance(x, Program) else frozenset() for x in parts]
+    axes = varying_axes([x for x in parts if not isinstance(x, Program)]).union(*own)
+    hidden = [conceal(x, axes - done) for x, done in zip(parts, own, strict=True)]
+    return jax.tree.unflatten(structure, hidden), axes
 
 
 def _matching_spec(shape: tuple[int, ...], model: Any) -> PartitionSpec:

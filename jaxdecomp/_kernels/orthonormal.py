@@ -5,10 +5,11 @@ sharded block one small all-reduce per product.
 """
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxdecomp._jax.control import repeat
+from jaxdecomp._kernels.full import cholesky
 from jaxdecomp._kernels.products import column_maxima, column_norms, inner, matmul, real_diagonal
 from jaxdecomp._kernels.random import fold, random_block
 from jaxdecomp._kernels.scaling import epsilon, power_of_two, reciprocal
@@ -58,4 +59,4 @@ def _inverse_factor(gram: Array) -> Array:
     width = len(gram)
     identity = jnp.eye(width, dtype=gram.dtype)
     bordered = jnp.block([[gram, identity], [identity, identity / epsilon(gram.dtype) ** 2]])
-    return lax.linalg.cholesky(bordered, symmetrize_input=False)[width:, :width]
+    return cholesky(bordered)[width:, :width]

@@ -9,10 +9,13 @@ import scipy.sparse
 from jax import Array
 from jax.experimental.sparse import BCOO, BCSR
 
-from jaxdecomp._jax.transforms import may_be_sharded
+from jaxdecomp._jax.transforms import compiled, may_be_sharded
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.dense import Dense
 from jaxdecomp._operators.sparse import Sparse
+
+# Below 2³¹, with room for the padding of packed rows.
+_MAX_INDEX = 2_000_000_000
 
 
 def working_dtype(dtype: np.dtype) -> np.dtype:
@@ -23,15 +26,27 @@ def working_dtype(dtype: np.dtype) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64 if dtype.itemsize > 4 else np.float32)
 
 
+def refuse_hidden_holes(x: Any) -> None:
+    """Masked cells and NaT, which a conversion would turn into ordinary numbers."""
+    if any(map(np.ma.is_masked, jax.tree.leaves(x) if isinstance(x, list | tuple) else [x])):
+        raise ValueError("the input is a masked array; fill or drop its masked entries first")
+    array = np.asarray(x)
+    times: list[Any] = [array] if array.dtype.kind in "mM" else []
+    if array.dtype == object:
+        times = [cell for cell in array.flat if isinstance(cell, np.timedelta64 | np.datetime64)]
+    if np.any([np.isnat(time).any() for time in times]):
+        raise ValueError("the input holds NaT, a missing time; fill or drop such entries first")
+
+
 def as_numbers(x: Any) -> Array | np.ndarray:
     """A JAX array as it is; anything else as a numeric NumPy array, at its own precision."""
     if isinstance(x, Array):
         return x
     if isinstance(x, list | tuple) and any(isinstance(part, Array) for part in jax.tree.leaves(x)):
         return jnp.asarray(x)
-    if np.ma.is_masked(x):
-        raise ValueError("the input is a masked array; fill or drop its masked entries first")
+    refuse_hidden_holes(x)
     array = np.asarray(x)
+    array = array.astype(np.int64) if array.dtype.kind == "m" else array
     if array.dtype == bool or jnp.issubdtype(array.dtype, jnp.number):
         return array
     if array.dtype == object and not any(isinstance(entry, str) for entry in array.flat):
@@ -74,10 +89,19 @@ def as_operator(a: Any) -> Operator:
     return Dense(matrix, spread=may_be_sharded(matrix))
 
 
+def _check_sparse_size(shape: tuple[int, ...], stored: int) -> None:
+    if len(shape) != 2:
+        raise ValueError(f"expected a matrix, but got a sparse array of shape {shape}")
+    if max(*shape, stored) > _MAX_INDEX:
+        raise ValueError(
+            f"sparse indices have 32 bits, so rows, columns and stored entries are limited to "
+            f"{_MAX_INDEX:,} each; this matrix has {shape[0]:,}, {shape[1]:,} and {stored:,}"
+        )
+
+
 def canonical_csr(a: Any) -> Any:
     """A SciPy matrix as CSR without duplicates. The caller's own is never changed."""
-    if a.ndim != 2:
-        raise ValueError(f"expected a matrix, but got a sparse array of shape {a.shape}")
+    _check_sparse_size(a.shape, a.nnz)
     if a.dtype.kind in "iu":  # narrow integers would overflow as duplicates add up
         a = a.astype(np.float64 if a.dtype.itemsize > 4 else np.float32)
     a = a.tocsr()
@@ -101,8 +125,7 @@ def _from_scipy(a: Any) -> Sparse:
 
 
 def _from_jax_sparse(a: BCOO | BCSR) -> Sparse:
-    if a.ndim < 2:
-        raise ValueError(f"expected a matrix, but got a sparse array of shape {a.shape}")
+    _check_sparse_size(a.shape[-2:], a.nse)
     entries = a.to_bcoo() if isinstance(a, BCSR) else a
     if entries.n_sparse != 2 or entries.n_dense:
         layout: dict[str, Any] = {"n_batch": a.ndim - 2, "n_dense": 0, "on_inefficient": None}
@@ -112,7 +135,7 @@ def _from_jax_sparse(a: BCOO | BCSR) -> Sparse:
     return Sparse(data, rows, columns, (a.shape[-2], a.shape[-1]), sorted_by_row=in_order)
 
 
-@jax.jit
+@compiled
 def _coordinates(a: BCOO) -> tuple[Array, ...]:
     bounds = jnp.array(a.shape[-2:], jnp.int32)
     indices = jnp.broadcast_to(a.indices.astype(jnp.int32), (*a.shape[:-2], a.nse, 2))

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxdecomp._jax.manual import as_varying, varying_axes
 from jaxdecomp._jax.program import Program, trace
 from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._operators.base import Operator
@@ -158,7 +159,7 @@ def operator(
 
     backward = None
     if rmatvec is not None:
-        backward, returned = trace(rmatvec, image.example)
+        backward, returned = trace(rmatvec, image.example, forward.code.varying)
         shapes = [[leaf.shape for leaf in jax.tree.leaves(x)] for x in (returned, domain.example)]
         if shapes[0] != shapes[1]:
             raise ValueError(f"rmatvec must return shapes {shapes[1]}, but it returns {shapes[0]}")
@@ -198,5 +199,11 @@ def hessian_operator(loss: Callable[[Any], Array], params: Any) -> Operator:
         return loss(jax.tree.unflatten(structure, merged))
 
     space = _Space.of(point)
-    product, _ = trace(lambda v: jax.jvp(jax.grad(loss_of_free), (point,), (v,))[1], space.example)
-    return Function(product, None, (space, space), is_hessian=True)
+
+    def product(v: Any) -> Any:
+        at = as_varying(point, varying_axes((point, v)))
+        return jax.jvp(jax.grad(loss_of_free), (at,), (v,))[1]
+
+    return Function(
+        trace(product, space.example, varying_axes(point))[0], None, (space, space), is_hessian=True
+    )

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -22,12 +23,13 @@ from jaxdecomp._operators.dense import Dense
 from jaxdecomp._operators.survey import Survey
 from jaxdecomp._pca.data import Data, Summary, as_data, as_weights, bessel, length, summarize
 from jaxdecomp._pca.moments import Moments
+from jaxdecomp._pca.names import column_order, names_of
 from jaxdecomp._pca.result import PCAResult
 from jaxdecomp._pipeline import decompose, reads_entries, run
 from jaxdecomp._problems.base import Problem, Settings, Target
 from jaxdecomp._problems.hermitian import Hermitian
 from jaxdecomp._problems.singular import Singular
-from jaxdecomp._rounding import NULL, NULL_IN_DATA
+from jaxdecomp._rounding import CONSTANT, NULL, NULL_IN_DATA
 from jaxdecomp._solvers.base import Solver
 from jaxdecomp._solvers.choose import choose
 from jaxdecomp._status import first_fault
@@ -83,13 +85,17 @@ def pca(
     """
     check_method(method)
     recipe = Recipe(bool(center), bool(standardize), bool(whiten))
-    rows = init.components if isinstance(init, PCAResult) else init
+    rows, names = init, x.feature_names if isinstance(x, Moments) else names_of(x)
+    if isinstance(init, PCAResult):
+        order = column_order(names, init.feature_names)
+        rows = init.components if order is None else init.components[..., np.array(order)]
+        names = names or init.feature_names
     fit: Callable[..., PCAResult]
     kind: type[Problem]
     if isinstance(x, Moments):
         if weights is not None:
             raise ValueError("moments have no rows to weight; pass weights to moments(x) instead")
-        source: Any = x
+        source: Any = dataclasses.replace(x, feature_names=None)
         operator: Operator = Dense(x._spread)
         method, kind, fit = "lanczos" if method == "randomized" else method, Hermitian, _fit_moments
     else:
@@ -97,13 +103,14 @@ def pca(
         operator, kind, fit = data.operator, Singular, _fit_data
         source = (data, as_weights(weights, operator))
         check_rows(operator)
-    settings = make_settings(operator.dtype, tol, max_iter, key)
+    settings = make_settings(operator, tol, max_iter, key)
 
     def fit_with(count: int | None) -> PCAResult:
         target = Target(check_k(count, operator.shape))
         solver = choose(kind, operator, target, method, warm=init is not None, left_wanted=False)
         program = partial(fit, target=target, recipe=recipe)
-        return run(program, source, rows, settings, solver=solver, strict=strict)
+        model = run(program, source, rows, settings, solver=solver, strict=strict)
+        return dataclasses.replace(model, feature_names=names)
 
     if isinstance(k, numbers.Real) and not isinstance(k, numbers.Integral):
         return _fit_share(fit_with, float(k), min(operator.shape))
@@ -130,7 +137,7 @@ def _fit_share(fit_with: Callable[[int], PCAResult], share: float, most: int) ->
                 "a float k makes the result's shape depend on the data, which jit, vmap and grad "
                 "do not allow; find the number of components outside them, and pass that integer"
             )
-        explained = np.cumsum(np.asarray(ratios, np.float64), axis=-1)
+        explained = np.cumsum(jax.device_get(ratios), axis=-1, dtype=np.float64)
         short = (explained <= share) & (explained > 0)
         needed = int(short.sum(axis=-1).max(initial=0)) + 1
         if needed <= count or count == most:
@@ -147,10 +154,11 @@ class Scaling(NamedTuple):
     total: Array  # its total variance
 
 
-def choose_scaling(unit: Array, variance: Array, standardize: bool) -> Scaling:
-    """`variance` is each column's, in units of `unit`²."""
+def choose_scaling(unit: Array, variance: Array, resolution: Array, standardize: bool) -> Scaling:
+    """`variance` is each column's, in units of `unit`², and `resolution` its entries' rounding."""
     if standardize:
         deviation = root(variance)
+        deviation = jnp.where(deviation * unit <= CONSTANT * resolution, 0, deviation)
         factor, size = reciprocal(deviation), jnp.ones((), unit.dtype)
         scale = jnp.where(deviation > 0, deviation * unit, 1)
     else:
@@ -169,7 +177,9 @@ def decompose_deviations(
 ) -> tuple[Subspace, Info, Scaling]:
     """The SVD of the scaled deviations, whose singular values are standard deviations."""
     correction, deviations = bessel(summary.concentration), summary.deviations
-    scaling = choose_scaling(summary.unit[0], summary.variance[0] * correction, standardize)
+    scaling = choose_scaling(
+        summary.unit[0], summary.variance[0] * correction, summary.resolution[0], standardize
+    )
     operator = dataclasses.replace(
         deviations,
         row=deviations.row * root(correction).astype(deviations.dtype),
@@ -245,7 +255,9 @@ def _fit_moments(
             unit = jnp.where(jnp.diagonal(spread) == 0, 0, unit)
             mean = (jnp.zeros_like(m.mean),) * 2
         spread = spread * bessel(m._concentration).astype(dtype)
-        scaling = choose_scaling(unit, real_diagonal(spread), recipe.standardize)
+        scaling = choose_scaling(
+            unit, real_diagonal(spread), m._resolution * recipe.center, recipe.standardize
+        )
         factor = scaling.factor.astype(dtype)
         covariance = Dense(spread * factor * factor[:, None])
         by_entries = reads_entries(covariance, solver, hermitian=True)

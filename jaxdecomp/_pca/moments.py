@@ -1,16 +1,19 @@
 """Mergeable means and covariances, for PCA of data that does not fit in memory."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxdecomp._failure import brief, refuse_bad_input
-from jaxdecomp._jax.pytree import pytree
+from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._jax.transforms import compiled, over_batch
 from jaxdecomp._kernels.scaling import power_of_two, reciprocal
 from jaxdecomp._pca.data import Data, as_data, as_weights, bessel, length, split_sum, summarize
+from jaxdecomp._pca.names import Names, column_order, names_of
 from jaxdecomp._solvers.choose import uses_slabs
 
 
@@ -22,6 +25,7 @@ class Moments:
         weight: the total weight, which without `weights` is the number of rows.
         mean: `(..., d)`.
         covariance: `(..., d, d)`, divided by n − 1.
+        feature_names: the column names of a data frame, or `None`. `merge` goes by them.
 
     >>> m = jd.moments(jnp.array([[1.0], [2.0]])).merge(jd.moments(jnp.array([[6.0]])))
     >>> float(m.weight), m.mean.round().tolist(), m.covariance.round().tolist()
@@ -35,12 +39,11 @@ class Moments:
     _unit: Array  # each column's length scale: a power of two, or 0 for a constant column
     _spread: Array  # the covariance divided by n, in those units
     _resolution: Array  # the rounding error of one entry in each column
+    feature_names: Names = static(default=None)
 
     @property
     def covariance(self) -> Array:
-        unit = length(self._unit).astype(self._spread.dtype)
-        correction = bessel(self._concentration).astype(unit.dtype)[..., None, None]
-        return self._spread * correction * unit[..., None, :] * unit[..., None]
+        return _covariance(self._spread, self._unit, self._concentration)
 
     def merge(self, other: "Moments") -> "Moments":
         """The moments of both sets of rows together, exact in any order.
@@ -51,11 +54,20 @@ class Moments:
         """
         if not isinstance(other, Moments):
             raise TypeError("merge takes another Moments; pass data through moments(x) first")
+        order = column_order(self.feature_names, other.feature_names)
+        other = other if order is None else other._take(np.array(order))
         if other.mean.shape != self.mean.shape:
             raise ValueError(
                 f"cannot merge moments with means of shape {self.mean.shape} and {other.mean.shape}"
             )
-        return _merge(self, other)
+        merged = _merge(*(dataclasses.replace(m, feature_names=None) for m in (self, other)))
+        return dataclasses.replace(merged, feature_names=self.feature_names or other.feature_names)
+
+    def _take(self, columns: np.ndarray) -> "Moments":
+        names = "mean", "_mean_low", "_unit", "_resolution"
+        vectors = {name: getattr(self, name)[..., columns] for name in names}
+        spread = self._spread[..., columns[:, None], columns]
+        return dataclasses.replace(self, _spread=spread, **vectors)
 
     def __repr__(self) -> str:
         return f"Moments(weight={brief(self.weight)}, mean={brief(self.mean)})"
@@ -77,9 +89,11 @@ def moments(x: Any, *, weights: Any = None) -> Moments:
     operator = data.operator
     weights = as_weights(weights, operator)
     if operator.shape[0] == 0:
-        padding = jnp.zeros((*operator.batch_shape, 1, operator.shape[1]), operator.dtype)
-        return moments(padding, weights=jnp.zeros(1))
-    return refuse_bad_input(*_moments(data, weights))
+        padding = np.zeros((*operator.batch_shape, 1, operator.shape[1]), operator.dtype)
+        found = moments(padding, weights=np.zeros(1))
+    else:
+        found = refuse_bad_input(*_moments(data, weights))
+    return dataclasses.replace(found, feature_names=names_of(x))
 
 
 @compiled
@@ -100,6 +114,13 @@ def _moments(data: Data, weights: Array | None) -> tuple[Moments, Array]:
         return result, summary.status
 
     return over_batch(member, data.operator.batch_shape)(data, weights)
+
+
+@compiled
+def _covariance(spread: Array, unit: Array, concentration: Array) -> Array:
+    unit = length(unit).astype(spread.dtype)
+    correction = bessel(concentration).astype(unit.dtype)[..., None, None]
+    return spread * correction * unit[..., None, :] * unit[..., None]
 
 
 @compiled

@@ -4,13 +4,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxdecomp._api.options import check_k, make_settings
 from jaxdecomp._failure import Info
-from jaxdecomp._jax.transforms import compiled, is_traced, over_batch
+from jaxdecomp._jax.transforms import beside, compiled, is_traced, over_batch
 from jaxdecomp._kernels.scaling import reciprocal, root
 from jaxdecomp._pca.data import Data, as_data, as_weights, bessel, summarize
 from jaxdecomp._pca.fit import check_rows, decompose_deviations, null_deviations
@@ -51,14 +52,14 @@ def whiten(x: Any, *, weights: Any = None, eps: ArrayLike = 1e-5) -> Array:
     if operator.storage != "array":
         raise TypeError("whitened rows are dense; for sparse data use pca(x, k, whiten=True)")
     check_rows(operator)
-    if jnp.ndim(eps) != 0 or (not is_traced(eps) and not 0 <= float(eps) < float("inf")):  # type: ignore[arg-type]
+    if np.ndim(eps) != 0 or (not is_traced(eps) and not 0 <= float(eps) < float("inf")):  # type: ignore[arg-type]
         raise ValueError(f"eps must be a finite number, at least 0, but got {eps!r}")
     target = Target(check_k(None, operator.shape))
-    solver, settings = (
+    solver, eps = (
         choose(Singular, operator, target),
-        make_settings(operator.dtype, None, None, None),
+        beside(data, eps, jnp.finfo(operator.dtype).dtype),
     )
-    arguments = data, as_weights(weights, operator), eps, settings
+    arguments = data, as_weights(weights, operator), eps, make_settings(operator)
     return run(partial(_whiten, target=target), *arguments, solver=solver, strict=True).rows
 
 

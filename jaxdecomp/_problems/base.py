@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxdecomp._jax.pytree import pytree, static
+from jaxdecomp._jax.rules import Along, with_tangent
 from jaxdecomp._kernels.products import column_dots, column_norms
 from jaxdecomp._kernels.random import fold, random_block, seed_from
 from jaxdecomp._kernels.scaling import epsilon
@@ -20,6 +21,7 @@ from jaxdecomp._subspace.runs import Resolution
 from jaxdecomp._subspace.subspace import Subspace
 
 Which = Literal["largest", "smallest", "magnitude"]
+Point = TypeVar("Point")
 _SIZE_PROBES = 7
 
 
@@ -221,16 +223,19 @@ class Problem(abc.ABC):
         """The pairs in the input's own terms, as a differentiable function of it."""
 
 
-def hermitian_solve(apply: Callable, rhs: Sides, solve: Callable) -> Sides:
-    """`solve(rhs)`, with the derivatives of the solution x of the Hermitian `apply(x) = rhs`."""
+def hermitian_solve(
+    apply: Callable[[Point, Sides], Sides],
+    solve: Callable[[Point, Sides], Sides],
+    point: Point,
+    rhs: Sides,
+) -> Sides:
+    """`solve(point, rhs)`, with the derivatives of the x for which `apply(point, x) = rhs`."""
 
-    def conjugate(sides: Sides) -> Sides:
-        return jax.tree.map(jnp.conj, sides)
+    def tangent(along: Along, x: Sides, point: Point, rhs: Sides) -> Sides:
+        return solved(point, along(lambda p, b: jax.tree.map(jnp.subtract, b, apply(p, x))))
 
-    # The transpose of a Hermitian map is its conjugate, which `symmetric=True` would ignore.
-    return jax.lax.custom_linear_solve(
-        apply,
-        rhs,
-        solve=lambda _, b: solve(b),
-        transpose_solve=lambda _, b: conjugate(solve(conjugate(b))),
-    )
+    def transpose(point: Point, cotangent: Sides) -> Sides:  # of a Hermitian map: its conjugate
+        return jax.tree.map(jnp.conj, solved(point, jax.tree.map(jnp.conj, cotangent)))
+
+    solved = with_tangent(tangent, transpose=transpose, like=rhs)(solve)
+    return solved(point, rhs)

@@ -103,20 +103,23 @@ class Hermitian(Problem):
         d_core = hermitian_part(inner(basis, pushed))
         if basis.shape[0] == basis.shape[1]:
             return jnp.zeros_like(basis), d_core
-        sizes, weight = pairs.sizes, self.side(pairs.values) / self._sizes(pairs)
+        Point = tuple[Hermitian, Pairs, Array, Array]
 
         # The term in `sizes` makes the system invertible along the kept vectors too.
-        def apply(unknowns: Sides) -> Sides:
+        def apply(point: Point, unknowns: Sides) -> Sides:
+            problem, pairs, basis, core = point
             x = project_out(basis, unknowns[0])
-            image = project_out(basis, self.source.matmul(x))
-            return (matmul(x, core) - image + sizes * (unknowns[0] - x),)
+            image = project_out(basis, problem.source.matmul(x))
+            return (matmul(x, core) - image + pairs.sizes * (unknowns[0] - x),)
 
-        def solve(rhs: Sides) -> Sides:
+        def solve(point: Point, rhs: Sides) -> Sides:
+            problem, pairs, _, _ = point
             b = project_out(pairs.vectors[0], rhs[0])
-            x, _ = outside(self, pairs, b * weight)
-            return (x + (rhs[0] - b) / sizes,)
+            x, _ = outside(problem, pairs, b * (problem.side(pairs.values) / problem._sizes(pairs)))
+            return (x + (rhs[0] - b) / pairs.sizes,)
 
-        return hermitian_solve(apply, (project_out(basis, pushed),), solve)[0], d_core
+        point, rhs = (self, pairs, basis, core), (project_out(basis, pushed),)
+        return hermitian_solve(apply, solve, point, rhs)[0], d_core
 
     def _sizes(self, pairs: Pairs) -> Array:
         """A positive scale for each pair's own system, in the shifted operator."""

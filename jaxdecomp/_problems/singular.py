@@ -149,24 +149,27 @@ class Singular(Problem):
         d_core = inner(left, moved[1])
         if left.shape[0] == left.shape[1]:
             return (jnp.zeros_like(right), jnp.zeros_like(left)), d_core
-        sizes = pairs.sizes
+        Point = tuple[Singular, Pairs, Factors]
 
         # The terms in `sizes` make the system invertible along the kept vectors too.
-        def apply(unknowns: Sides) -> Sides:
+        def apply(point: Point, unknowns: Sides) -> Sides:
+            problem, pairs, ((right, left), core) = point
             y, x = map(project_out, (right, left), unknowns)
-            pulled = project_out(right, self.source.rmatmul(x))
-            pushed = project_out(left, self.source.matmul(y))
+            pulled = project_out(right, problem.source.rmatmul(x))
+            pushed = project_out(left, problem.source.matmul(y))
             return (
-                matmul(y, adjoint(core)) - pulled + sizes * (unknowns[0] - y),
-                matmul(x, core) - pushed + sizes * (unknowns[1] - x),
+                matmul(y, adjoint(core)) - pulled + pairs.sizes * (unknowns[0] - y),
+                matmul(x, core) - pushed + pairs.sizes * (unknowns[1] - x),
             )
 
-        def solve(rhs: Sides) -> Sides:
+        def solve(point: Point, rhs: Sides) -> Sides:
+            problem, pairs, _ = point
             c, b = map(project_out, pairs.vectors, rhs)
-            y, x = self._solve_outside(pairs, outside, c, b)
-            return y + (rhs[0] - c) / sizes, x + (rhs[1] - b) / sizes
+            y, x = problem._solve_outside(pairs, outside, c, b)
+            return y + (rhs[0] - c) / pairs.sizes, x + (rhs[1] - b) / pairs.sizes
 
-        return hermitian_solve(apply, tuple(map(project_out, (right, left), moved)), solve), d_core
+        rhs = tuple(map(project_out, (right, left), moved))
+        return hermitian_solve(apply, solve, (self, pairs, factors), rhs), d_core
 
     def _solve_outside(self, pairs: Pairs, outside: Outside, c: Array, b: Array) -> Sides:
         """y, x with σ y − Aᴴ x = c and σ x − A y = b, outside the kept vectors.

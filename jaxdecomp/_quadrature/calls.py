@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxdecomp._api.options import check_count, make_settings
 from jaxdecomp._failure import brief, refuse_bad_input
 from jaxdecomp._jax.pytree import pytree
-from jaxdecomp._jax.transforms import compiled, is_traced, over_batch
+from jaxdecomp._jax.transforms import beside, compiled, is_traced, over_batch
 from jaxdecomp._kernels.products import column_norms
 from jaxdecomp._kernels.random import random_block
 from jaxdecomp._kernels.scaling import power_of_two
@@ -22,6 +22,10 @@ from jaxdecomp._quadrature.gauss import gauss_rule
 from jaxdecomp._quadrature.recurrence import differentiable_lanczos
 from jaxdecomp._quadrature.tridiagonal import tridiagonalize
 from jaxdecomp._status import Status, fault, first_fault
+
+_MAX_PROBES = 2**20
+_MAX_SMALL_ENTRIES = 2**27
+_MAX_BASIS_ENTRIES = 2**35
 
 
 class LanczosResult(NamedTuple):
@@ -70,19 +74,23 @@ class SpectralDensity:
         >>> round(float(jnp.trapezoid(curve, grid)), 3)
         1.0
         """
-        nodes, weights = self.nodes[..., None, :], self.weights[..., None, :]
-        if width is None:
-            size = jnp.max(jnp.abs(nodes), axis=-1, keepdims=True)
-            extent = jnp.ptp(nodes, axis=-1, keepdims=True)
-            # A spectrum of one value has no range to go by.
-            width = 0.02 * jnp.where(extent > 1e-4 * size, extent, jnp.where(size > 0, size, 1))
-        points = jnp.asarray(grid, nodes.dtype).reshape(-1, 1)
-        return jnp.sum(
-            weights * jax.scipy.stats.norm.pdf((points - nodes) / width) / width, axis=-1
-        )
+        width = None if width is None else beside(self, width, self.nodes.dtype)
+        return _smooth(self, as_array(grid).astype(self.nodes.dtype), width)
 
     def __repr__(self) -> str:
         return f"SpectralDensity(nodes={brief(self.nodes)}, weights={brief(self.weights)})"
+
+
+@compiled
+def _smooth(density: SpectralDensity, grid: Array, width: Array | None) -> Array:
+    nodes, weights = density.nodes[..., None, :], density.weights[..., None, :]
+    if width is None:
+        size = jnp.max(jnp.abs(nodes), axis=-1, keepdims=True)
+        extent = jnp.ptp(nodes, axis=-1, keepdims=True)
+        # A spectrum of one value has no range to go by.
+        width = 0.02 * jnp.where(extent > 1e-4 * size, extent, jnp.where(size > 0, size, 1))
+    heights = jax.scipy.stats.norm.pdf((grid.reshape(-1, 1) - nodes) / width) / width
+    return jnp.sum(weights * heights, axis=-1)
 
 
 def _square_operator(a: Any) -> Operator:
@@ -90,6 +98,18 @@ def _square_operator(a: Any) -> Operator:
     if operator.shape[0] != operator.shape[1] or operator.shape[0] == 0:
         raise ValueError(f"expected a square, Hermitian matrix, but got shape {operator.shape}")
     return operator
+
+
+def _check_size(operator: Operator, steps: int, probes: int) -> None:
+    for name, entries, limit in (
+        ("probes · steps²", probes * steps**2, _MAX_SMALL_ENTRIES),
+        ("probes · steps · n", probes * steps * operator.shape[0], _MAX_BASIS_ENTRIES),
+    ):
+        if entries > limit:
+            raise ValueError(
+                f"{steps:,} steps from {probes:,} probes would hold {name} = {entries:,} numbers "
+                f"at once, and the limit is {limit:,}; ask for fewer"
+            )
 
 
 def lanczos(a: Any, steps: int, *, start: Any = None, key: Array | None = None) -> LanczosResult:
@@ -110,21 +130,24 @@ def lanczos(a: Any, steps: int, *, start: Any = None, key: Array | None = None) 
     """
     operator = _square_operator(a)
     steps = check_count("steps", steps, 1, operator.shape[0])
+    _check_size(operator, steps, 1)
     if start is not None:
         start = _start_vector(operator, start)
-    settings = make_settings(operator.dtype, None, None, key)
+    settings = make_settings(operator, key=key)
     return refuse_bad_input(*_lanczos(operator, start, settings, steps=steps))
 
 
 def _start_vector(operator: Operator, start: Any) -> Array:
     length, batch_shape = operator.shape[0], operator.batch_shape
-    start = operator.flatten(jax.tree.map(lambda x: as_array(x)[..., None], start), 1)[..., 0]
+    start = operator.flatten(
+        jax.tree.map(lambda x: jnp.expand_dims(as_array(x), -1), start), 1
+    ).squeeze(-1)
     if start.shape not in ((length,), (*batch_shape, length)):
         raise ValueError(f"start must be a vector of length {length}, but got shape {start.shape}")
     if jnp.iscomplexobj(start) and not jnp.issubdtype(operator.dtype, jnp.complexfloating):
         raise TypeError("start is complex, so the matrix must have a complex dtype too")
-    usable = jnp.all(jnp.isfinite(start)) & jnp.all(jnp.any(start != 0, axis=-1))
-    if not is_traced(usable) and not usable:
+    usable = jnp.all(jnp.isfinite(start)) & jnp.all(jnp.any(start, axis=-1))
+    if not is_traced(usable) and not jax.device_get(usable):
         raise ValueError("start must be finite and not zero")
     return jnp.broadcast_to(start.astype(operator.dtype), (*batch_shape, length))
 
@@ -173,8 +196,9 @@ def spectral_density(
     """
     operator = _square_operator(a)
     steps = min(check_count("steps", steps, 1), operator.shape[0])
-    probes = check_count("probes", probes, 1)
-    settings = make_settings(operator.dtype, None, None, key)
+    probes = check_count("probes", probes, 1, _MAX_PROBES)
+    _check_size(operator, steps, probes)
+    settings = make_settings(operator, key=key)
     return refuse_bad_input(*_density(operator, settings, steps=steps, probes=probes))
 
 

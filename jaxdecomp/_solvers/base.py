@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 
 from jaxdecomp._jax.control import when
@@ -52,7 +53,8 @@ class Fallback(Solver):
 
         needed = problem.usable & ~tried.converged & (rest.settings.max_iter > 0)
         otherwise = tried._replace(dropped=tried.dropped if keeps_dropped else None, gram=None)
-        return when(needed, take_over, otherwise)._replace(gram=tried.gram)
+        with jax.named_scope("fallback"):
+            return when(needed, take_over, otherwise)._replace(gram=tried.gram)
 
     def without_fallbacks(self) -> Solver:
         return self.first.without_fallbacks()

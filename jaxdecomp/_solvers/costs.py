@@ -31,7 +31,7 @@ class Costs(NamedTuple):
     array_wide_from: int = 24
     # The largest core whose eigenpairs, and whose SVD, leave the BLAS threads asleep. Once awake,
     # they spin against XLA's for about 0.1 s.
-    quiet_cores: tuple[int, int] | None = (63, 88)
+    quiet_cores: tuple[int, int] | None = (63, 40)
     # Whether a Gram matrix is better summed over slabs of rows that stay in the cache.
     slabs: bool = True
 

@@ -8,13 +8,14 @@ least-norm solution is returned. A solve that fails, and has no fallback, return
 import dataclasses
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdecomp._jax.control import batch_max, repeat, when
 from jaxdecomp._kernels.conjugate_residual import conjugate_residual
 from jaxdecomp._kernels.products import inner, matmul, project_out
-from jaxdecomp._kernels.scaling import reciprocal
+from jaxdecomp._kernels.scaling import epsilon, reciprocal
 from jaxdecomp._problems.base import Pairs, Problem
 from jaxdecomp._rounding import widths_at_cut
 from jaxdecomp._solvers.base import Solver
@@ -27,6 +28,7 @@ def solve_outside(
     gap, kept = problem.gap(pairs, pairs.values, slice(None)), pairs.vectors[0]
     widths = widths_at_cut(pairs.values, pairs.errors, pairs.following)
     widths = gap.at(pairs.values - problem.side(pairs.values) * widths)
+    widths = jnp.maximum(widths, epsilon(widths.dtype))  # a zero matrix has no error to go by
 
     def from_spectrum(values: Array, vectors: Array) -> tuple[Array, Array]:
         gaps, weights = gap.at(values[:, None]), inner(vectors, rhs)
@@ -52,7 +54,8 @@ def solve_outside(
 
     if direct is not None:
         ran_out = problem.usable & jnp.any(jnp.isnan(found[0])) & jnp.all(jnp.isfinite(rhs))
-        found = when(ran_out, decomposed, found)
+        with jax.named_scope("fallback"):
+            found = when(ran_out, decomposed, found)
     return project_out(kept, found[0]), project_out(kept, found[1])
 
 

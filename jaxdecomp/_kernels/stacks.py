@@ -1,0 +1,86 @@
+"""Calls to the device's linear algebra library, on whole batches and without deadlock.
+
+On a CPU, JAX before 0.11.1 splits a costly batch over its thread pool and waits for it, from a
+thread of that pool. As many such calls at once as there are threads then wait forever. So no call
+is given more matrices than JAX leaves unsplit.
+"""
+
+import functools
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+Call = Callable[[Array], Any]
+
+_MAY_DEADLOCK = jax.__version_info__ < (0, 11, 1)
+_UNSPLIT_COST = 200_000
+# Each loop over a part of the batch has a thread of its own, if it is worth this much.
+_LANE_COST = 2_000_000
+_MAX_LANES = min(os.cpu_count() or 1, 8)
+
+
+def on_whole_batch(call: Call) -> Call:
+    """`call`, which takes a stack, for one matrix. Every enclosing `vmap` joins that one stack."""
+    on_stack = custom_vmap(call)
+
+    @on_stack.def_vmap
+    def grow(size: int, batched: list[bool], stacks: Array) -> tuple[Any, Any]:
+        found = on_stack(lax.collapse(stacks, 0, 2))
+        split = jax.tree.map(lambda x: x.reshape(*stacks.shape[:2], *x.shape[1:]), found)
+        return split, jax.tree.map(lambda _: True, found)
+
+    return functools.wraps(call)(lambda a: jax.tree.map(lambda x: x[0], on_stack(a[None])))
+
+
+def library_call(call: Call, stack: Array, cost: int) -> Any:
+    """`call(stack)`, where JAX reckons with `cost` operations for each matrix."""
+    unsplit = math.ceil(_UNSPLIT_COST / max(cost, 1))
+    if len(stack) <= unsplit:
+        return call(stack)
+
+    def in_lanes(stack: Array, lanes: int) -> Any:
+        def lane(part: Array) -> Any:
+            if not _MAY_DEADLOCK:
+                return call(part)
+            steps = math.ceil(len(part) / unsplit)
+            return _in_parts(lambda chunks: _joined(lax.map(call, chunks)), part, steps)
+
+        def side_by_side(parts: Array) -> Any:
+            return jax.tree.map(lambda *x: jnp.concatenate(x), *map(lane, parts))
+
+        return _in_parts(side_by_side, stack, lanes)
+
+    def on_cpu(stack: Array) -> Any:
+        mesh = jax.typeof(stack).sharding.mesh
+        devices = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+        if devices == 1:
+            return in_lanes(stack, min(_MAX_LANES, len(stack), len(stack) * cost // _LANE_COST + 1))
+        # A loop over a sharded batch would gather it, so each device loops over its own share.
+        shares = jax.NamedSharding(mesh, jax.P(mesh.auto_axes))
+
+        def shared(parts: Array) -> Any:
+            parts = lax.with_sharding_constraint(parts, shares)
+            found = jax.vmap(functools.partial(in_lanes, lanes=1))(parts)
+            return _joined(lax.with_sharding_constraint(found, shares))
+
+        return _in_parts(shared, stack, devices)
+
+    return lax.platform_dependent(stack, cpu=on_cpu, default=call)
+
+
+def _joined(parts: Any) -> Any:
+    return jax.tree.map(lambda x: lax.collapse(x, 0, 2), parts)
+
+
+def _in_parts(call: Call, stack: Array, count: int) -> Any:
+    """`call` on `stack` as `count` equal parts, with a few zero matrices to fill the last."""
+    size = math.ceil(len(stack) / count)
+    padded = jnp.pad(stack, ((0, count * size - len(stack)), (0, 0), (0, 0)))
+    found = call(padded.reshape(count, size, *stack.shape[1:]))
+    return jax.tree.map(lambda x: x[: len(stack)], found)
