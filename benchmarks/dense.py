@@ -1,143 +1,107 @@
-"""Dense SVDs and eigenproblems, singly and in batches, and their gradients."""
+"""Pairs and triplets of arrays, singly and in batches."""
 
-import jax
+from functools import partial
+
 import jax.numpy as jnp
 import numpy as np
-from jaxdecomp._solve import describe
-from jaxdecomp._solvers.routes import choose_route
 
 import jaxdecomp as jd
-from benchmarks import matrices, peers
-from benchmarks.harness import Compiled, Outcome, Race, installed, seconds, to_host, value_error
-from jaxdecomp._kernels.products import inner, matmul
-from jaxdecomp._operators.base import Scaled
-from jaxdecomp._operators.dense import Dense, gram_matrix
+from benchmarks import errors, peers
+from benchmarks.harness import Row, installed, jitted
+from benchmarks.matrices import Draw, label, singular_values
 
 
-def product_seconds(a: jax.Array, k: int, hermitian: bool, matvecs: int, **details) -> float:
-    """The time of only those products with `a` that the default route makes."""
-    route = choose_route(describe(Dense(a), k, hermitian, **details), "auto")
-
-    def products(a):
-        if route.gram and route.gram.formed:
-            tall = Scaled(Dense(a), jnp.float32(1), a.shape[0] < a.shape[1])
-            gram = gram_matrix(tall, route.gram.in_slabs)
-            return tall.rmatmul(tall.matmul(gram[:, :k])) if route.gram.recheck else gram
-
-        def step(_, x):
-            image = matmul(a, x) if hermitian else inner(a, matmul(a, x))
-            return image / jnp.max(image)
-
-        steps = matvecs // route.plan.block // (1 if hermitian else 2)
-        return jax.lax.fori_loop(0, steps, step, a[: route.plan.block].T)
-
-    call = Compiled(jax.vmap(products) if a.ndim == 3 else products, a)
-    call()
-    return seconds(call)
+def _ours(solve, a: np.ndarray, k: int | None, eager: bool):
+    if eager:
+        return lambda a=jnp.asarray(a): tuple(solve(a, k))  # noqa: B008
+    return jitted(lambda a: tuple(solve(a, k)), a)
 
 
-def _finish(race: Race, solve, a: np.ndarray, k: int) -> Outcome:
-    on_device, hermitian = jnp.asarray(a), solve is jd.eigh
-    return race.finish(
-        Compiled(lambda a: solve(a, k), on_device),
-        peers.our_ladder(lambda a, tol: solve(a, k, tol=tol), on_device),
-        lambda result: product_seconds(on_device, k, hermitian, int(result.info.matvecs.max())),
-    )
+def _svd(a: np.ndarray, k: int | None, what: str = "", eager: bool = False, exact=None) -> Row:
+    title = f"`svd`{', eager' * eager}, {what}{label(a.shape, k, a.dtype)}"
+    error = errors.of_triplets(a, singular_values(a, k) if exact is None else exact[:k])
+    return Row(title, _ours(jd.svd, a, k, eager), peers.svd_peers(a, k), error)
 
 
-def _values(output):
-    return getattr(output, "S", getattr(output, "eigenvalues", output))
+def weight(draw: Draw, k: int, eager: bool = False) -> Row:
+    return _svd(draw.weight(), draw.size(k), "transformer weight ", eager)
 
 
-def svd_race(title: str, a: np.ndarray, k: int, target: float, exact=None) -> Outcome:
-    error = value_error(matrices.singular_values(a, k) if exact is None else exact[:k])
-    race = Race(f"{title}, k={k}", lambda output: error(_values(output)), 1e-4, target)
-    peers.enter_svd_peers(race, a, k)
-    return _finish(race, jd.svd, a, k)
+def embeddings(draw: Draw) -> Row:
+    return _svd(draw.weight(embeddings=True), draw.size(50), "embeddings ", eager=True)
 
 
-def weight(generated: bool) -> Outcome:
-    a = matrices.transformer_weight("h.2.mlp.c_fc.weight", generated)
-    return svd_race("SVD, transformer weight 768×3072", a, 16, 1.2)
+def svd(draw: Draw, shape, k: int | None = None, dtype=np.float32, eager: bool = False) -> Row:
+    shape, k = draw.sizes(*shape), k and draw.size(k)
+    if len(shape) > 2:
+        return _svd(draw.table(*shape), k, eager=eager)
+    values = draw.spectrum(min(shape))
+    return _svd(draw.with_values(shape, values, dtype), k, eager=eager, exact=values)
 
 
-def embeddings(generated: bool) -> Outcome:
-    a = matrices.transformer_weight("wte.weight", generated)
-    return svd_race("SVD, token embeddings 50257×768", a, 50, 4)
+def tiny_svd(draw: Draw, count: int, shape: tuple[int, int]) -> Row:
+    return _svd(draw.normal(draw.size(count), *shape), None)
 
 
-def square(generated: bool, n: int = 4096) -> Outcome:
-    values = matrices.slow_decay(n)
-    return svd_race(f"SVD, {n}²", matrices.with_singular_values((n, n), values), 32, 2, values)
+def eigh(draw: Draw, shape, k: int | None = None, dtype=np.float32, eager: bool = False) -> Row:
+    shape, k = draw.sizes(*shape), k and draw.size(k)
+    if len(shape) > 1:
+        a = draw.covariances(*shape)
+        values = np.linalg.eigvalsh(errors.wide(a))[..., ::-1]
+    else:
+        values = draw.spectrum(*shape)
+        a = draw.hermitian(values, dtype)
+    error = errors.of_eigenpairs(errors.wide(a), values[..., :k], values[..., :1], dtype)
+    title = f"`eigh`{', eager' * eager}, {label(a.shape, k, dtype)}"
+    return Row(title, _ours(jd.eigh, a, k, eager), peers.eigh_peers(a, k), error)
 
 
-def batch(generated: bool, shape: tuple[int, int, int] = (256, 256, 128)) -> Outcome:
-    title = "SVD, {} matrices of {}×{}".format(*shape)
-    return svd_race(title, matrices.decaying_columns(*shape), 8, 1.5)
+def sketch(draw: Draw) -> Row:
+    """At a fixed cost, so all that is asked is that the values are near."""
+    a, k, steps = draw.weight(), draw.size(32), 4
+    start = draw.normal(a.shape[1], k + 10)
 
+    def plain(a, block):
+        for _ in range(steps + 1):
+            basis = jnp.linalg.qr(peers.matmul(a, block))[0]
+            block = peers.matmul(a.T, basis)
+        v, s, uh = peers.plain_svd(block, k)
+        return peers.matmul(basis, uh.T), s, v.T
 
-def eigh(generated: bool, n: int = 4096) -> Outcome:
-    values = matrices.slow_decay(n)
-    a, error = matrices.with_eigenvalues(values), value_error(values[:16])
-    race = Race(f"eigh, {n}², k=16", lambda output: error(_values(output)), 1e-4, 2)
-    peers.enter_eigh_peers(race, a, 16)
-    return _finish(race, jd.eigh, a, 16)
-
-
-def gradient_error(reference: np.ndarray):
-    return lambda found: float(
-        np.linalg.norm(to_host(found) - reference) / np.linalg.norm(reference)
-    )
-
-
-def normals(generated: bool) -> Outcome:
-    points = np.random.default_rng(0).standard_normal((100_000, 16, 3), np.float32)
-    points = (points * np.float32([1, 0.5, 0.05])) @ matrices.with_singular_values(
-        (3, 3), np.ones(3)
-    )
-    covariances = jnp.asarray(points.mT @ points)
-
-    def gradient(eigh):
-        def loss(a):  # how flat each neighbourhood is, and how level
-            values, vectors = eigh(a)
-            return jnp.sum(values[:, 0] / values[:, 2]) + jnp.sum(vectors[:, 2, 0] ** 2)
-
-        return jax.grad(loss)
-
-    with jax.enable_x64():
-        exact = np.asarray(gradient(jnp.linalg.eigh)(covariances.astype(jnp.float64)))
-    race = Race("eigh and gradient, 100,000 of 3×3", gradient_error(exact), 1e-3, 5)
-    race.peer("jnp.linalg.eigh", [("", Compiled(gradient(jnp.linalg.eigh), covariances))])
-    return race.finish(Compiled(gradient(lambda a: jd.eigh(a, which="smallest")), covariances))
-
-
-def gradient(generated: bool) -> Outcome:
-    a, k = matrices.transformer_weight("h.2.mlp.c_fc.weight", generated), 16
-    target = np.random.default_rng(0).standard_normal(a.shape, np.float32) * a.std()
-
-    def by_full_svd(a, target):
-        u, s, vh = jnp.linalg.svd(a, full_matrices=False)
-        return jnp.sum((matmul(u[:, :k] * s[:k], vh[:k]) - target) ** 2)
-
-    def ours(a, target, tol=None):
-        return jnp.sum((jd.svd(a, k, tol=tol).reconstruct() - target) ** 2)
-
-    with jax.enable_x64():
-        exact = np.asarray(jax.grad(by_full_svd)(a.astype(np.float64), target))
-    race = Race("Gradient of rank-16 fit, 768×3072", gradient_error(exact), 1e-3, 3)
-    arguments = jnp.asarray(a), jnp.asarray(target)
-    race.peer("jnp.linalg.svd", [("", Compiled(jax.grad(by_full_svd), *arguments))])
+    rivals = {"plain": jitted(plain, a, start)}
     if installed("torch"):
         import torch
 
-        leaf, goal = peers.torch_tensor(a).requires_grad_(), peers.torch_tensor(target)
+        rivals["torch.svd_lowrank"] = partial(torch.svd_lowrank, torch.tensor(a), k + 10, steps)
+    near = errors.of_arrays(singular_values(a, k), 0.05)
+    return Row(
+        f"`randomized_svd`, {steps} steps, transformer weight {label(a.shape, k)}",
+        jitted(lambda a: tuple(jd.randomized_svd(a, k, n_iter=steps)), a),
+        rivals,
+        lambda output: near(output[1][:k]),
+    )
 
-        def run(width, steps):
-            u, s, v = peers.torch_sketch(leaf, width, steps)
-            return torch.autograd.grad((((u[:, :k] * s[:k]) @ v[:, :k].T - goal) ** 2).sum(), leaf)[
-                0
-            ]
 
-        race.peer("torch.svd_lowrank", *peers.sketch_ladders(k, run))
-    default = Compiled(jax.grad(ours), *arguments)
-    return race.finish(default, peers.our_ladder(jax.grad(ours), *arguments))
+WORKLOADS = {
+    **{f"weight-{k}": partial(weight, k=k, eager=k in (8, 64)) for k in (1, 8, 16, 64, 128, 256)},
+    "embeddings": embeddings,
+    "svd-large": partial(svd, shape=(4096, 4096), k=32),
+    "svd-medium": partial(svd, shape=(1000, 700), k=6, eager=True),
+    "svd-double": partial(svd, shape=(2000, 1000), k=12, dtype=np.float64),
+    "svd-complex": partial(svd, shape=(1200, 600), k=12, dtype=np.complex64),
+    "svd-full": partial(svd, shape=(256, 256)),
+    "svd-full-tall": partial(svd, shape=(8000, 200), eager=True),
+    "svd-batch": partial(svd, shape=(256, 256, 128), k=8),
+    "svd-batch-small": partial(svd, shape=(1024, 64, 48), k=4),
+    "svd-3x3": partial(tiny_svd, count=100_000, shape=(3, 3)),
+    "svd-8x8": partial(tiny_svd, count=8192, shape=(8, 8)),
+    "svd-12x4": partial(tiny_svd, count=20_000, shape=(12, 4)),
+    "sketch": sketch,
+    "eigh-large": partial(eigh, shape=(4096,), k=16),
+    "eigh-top": partial(eigh, shape=(2000,), k=1, eager=True),
+    "eigh-medium": partial(eigh, shape=(768,), k=8),
+    "eigh-double": partial(eigh, shape=(1500,), k=40, dtype=np.float64, eager=True),
+    "eigh-full": partial(eigh, shape=(512,)),
+    "eigh-eager": partial(eigh, shape=(8,), eager=True),
+    "eigh-batch": partial(eigh, shape=(128, 128), k=4),
+}

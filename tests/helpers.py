@@ -96,7 +96,7 @@ def assert_triplets(result, a):
 def signed(vectors):
     """Columns with their largest entry real and positive; differentiable."""
     pivot = vectors[abs(vectors).argmax(axis=0), np.arange(vectors.shape[1])]
-    return vectors * pivot.conj() / abs(pivot)
+    return vectors * (pivot.conj() / abs(pivot))[None]
 
 
 def member(result, index):
