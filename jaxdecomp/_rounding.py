@@ -9,7 +9,8 @@ entries of A, or a product with it, then changes
     uᴴ A v         by about  eps · ‖Â‖ · ‖E u‖ · ‖D v‖.
 
 A pair whose residual is within the first, row by row, is exact for a matrix that differs from A by
-no more than such rounding, and so its value is within the second. With E = D = I both are eps·‖A‖.
+no more than such rounding, and so its value is within the second. So it is if the whole
+residual is within the second, and each row may take the larger. With E = D = I both are eps·‖A‖.
 """
 
 import functools
@@ -137,11 +138,11 @@ class Rounding(NamedTuple):
         """Each residual over what it may be: its tolerance, plus `floor` rounding errors."""
         unit = self.floor_unit(floor)
         tiny = jnp.finfo(self.eps.dtype).tiny
-        ratios = []
+        ratios, sizes = [], self.sizes(vectors)
         for residual, weight, span in zip(
             residuals, self.weights, self._spans(vectors)[::-1], strict=False
         ):
-            allowed = tolerances + unit * jnp.minimum(self.level * weight * span, self.norm)
+            allowed = tolerances + unit * jnp.clip(self.level * weight * span, sizes, self.norm)
             ratios.append(column_norms(jnp.abs(residual) / jnp.maximum(allowed, tiny)))
         return functools.reduce(jnp.maximum, ratios)
 

@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 import jaxdecomp as jd
 from jaxdecomp._operators.convert import refuse_hidden_holes
 from jaxdecomp._pca.coding import Coding
+from jaxdecomp._pca.names import Names, names_of, with_columns
 
 _INPUT: dict[str, Any] = {"accept_sparse": ["csr", "csc"], "dtype": [np.float64, np.float32]}
 _FITTED = (
@@ -45,6 +46,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     explained_variance_: np.ndarray
     mean_: np.ndarray
     scale_: np.ndarray
+    _columns: Names = None
 
     def __init__(
         self,
@@ -93,9 +95,13 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         self._moments, self.n_samples_seen_ = jax.device_get(moments), seen
         return self
 
-    def _validated(self, X: Any, **options: Any) -> Any:
+    def _validated(self, X: Any, reset: bool = True, **options: Any) -> Any:
+        if reset:
+            self._columns = names_of(X)
+        elif not hasattr(self, "feature_names_in_"):  # scikit-learn checks only names that are text
+            X = with_columns(X, self._columns)
         refuse_hidden_holes(X)
-        return validate_data(self, X, **options, **_INPUT)
+        return validate_data(self, X, reset=reset, **options, **_INPUT)
 
     def _solve(self, data: Any, k: int | float | None) -> None:
         seed = 0 if self.random_state is None else self.random_state

@@ -87,7 +87,9 @@ def test_no_convergence():
     best = lanczos(A, max_iter=1, strict=False)
     chex.assert_trees_all_equal(raised.value.result, best)
     assert best.info.status == jd.Status.NOT_CONVERGED
-    true = np.linalg.norm(A @ best.eigenvectors - best.eigenvectors * best.eigenvalues, axis=0)
+    true = np.linalg.norm(
+        A @ best.eigenvectors - best.eigenvectors * best.eigenvalues[None], axis=0
+    )
     np.testing.assert_allclose(best.info.residuals, true, rtol=1e-3)
 
     traced = jax.jit(lanczos)  # every solver option may be traced

@@ -36,7 +36,7 @@ def score(*arrays):
 def reference_svd(a):
     u, s, vh = jnp.linalg.svd(a, full_matrices=False)
     v = signed(vh[:K].conj().T)
-    return a @ v / s[:K], s[:K], v.conj().T
+    return a @ v / s[None, :K], s[:K], v.conj().T
 
 
 @pytest.mark.parametrize(

@@ -152,6 +152,6 @@ class TestWarmStart:
         assert_eigenpairs(self.solve(self.a, init=jnp.full((400, 8), fill)), self.a)
 
     def test_signs_follow_init(self):
-        flipped = self.solve(self.a).eigenvectors * jnp.array([1.0, -1.0] * 4)
+        flipped = self.solve(self.a).eigenvectors * jnp.array([[1.0, -1.0] * 4])
         found = self.solve(self.a, init=flipped).eigenvectors
         chex.assert_trees_all_close(found, flipped, atol=1e-3)

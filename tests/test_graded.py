@@ -237,3 +237,49 @@ def test_magnitude_prefers_the_positive_value():
         np.testing.assert_allclose(found.eigenvalues, [3, -3, 2], rtol=1e-5)
     slow_end = with_eigenvalues(np.append(-0.999, 1 - np.geomspace(1e-4, 1, N - 1)), np.float32)
     assert jd.eigh(slow_end, 1, which="magnitude", method=solvers.LANCZOS).eigenvalues[0] > 0.999
+
+
+def weakly_connected(rng):
+    points = 8 * rng.normal(size=(40, 2))
+    weights = np.exp(-np.sum((points[:, None] - points) ** 2, axis=-1)) * (1 - np.eye(40))
+    return np.diag(weights.sum(axis=1)) - weights
+
+
+def low_rank_in_mixed_units(rng):
+    rows = rng.normal(size=(3, 40)) * 10 ** rng.uniform(-3, 3, 40)
+    return rows.T @ rows
+
+
+def constrained(rng):
+    ties = np.eye(40)[:20:2] - np.eye(40)[1:20:2]
+    return hermitian(rng.normal(size=(40, 40))) + 1e6 * ties.T @ ties
+
+
+@pytest.mark.parametrize("build", [weakly_connected, low_rank_in_mixed_units, constrained])
+def test_all_pairs_converge_where_some_values_are_rounding_error(build, dtype):
+    for seed in range(20):
+        a = build(np.random.default_rng(seed)).astype(np.finfo(dtype).dtype)
+        exact, bound = np.linalg.eigvalsh(a.astype(float)), 16 * np.finfo(dtype).eps * abs(a).max()
+        np.testing.assert_allclose(jd.eigh(a).eigenvalues, exact[::-1], atol=bound)
+        np.testing.assert_allclose(jd.svd(a).S, np.sort(abs(exact))[::-1], atol=bound)
+
+
+@pytest.mark.parametrize("unit", [1e-3, 1e-6, 0])
+def test_the_gradient_of_a_span_that_holds_a_very_soft_pair(unit):
+    x, weight = gaussian((100, 12)) * np.append(unit, np.ones(11)), hermitian(gaussian((12, 12)))
+    a = np.cov(x.T).astype(np.float32)
+    w, v = np.linalg.eigh(a.astype(float))
+    turn = v[:, 3:] @ (v[:, 3:].T @ weight @ v[:, :3] / (w[:3] - w[3:, None]))
+
+    def loss(a):
+        return jnp.sum(weight * jd.eigh(a, 3, which="smallest").reconstruct(jnp.ones_like))
+
+    assert relative_error(jax.jit(jax.grad(loss))(a), hermitian(2 * turn @ v[:, :3].T)) < 1e-4
+
+
+@pytest.mark.parametrize("row", [0, 150, 299])
+def test_one_outlying_row_does_not_round_the_others_away(row):
+    x = gaussian((300, 12), np.float32)
+    x[row] *= 1e6
+    expected = np.linalg.svdvals(x - x.mean(axis=0, dtype=float))[:3] ** 2 / 299
+    np.testing.assert_allclose(jd.pca(x, 3).explained_variance, expected, rtol=1e-3)

@@ -21,6 +21,7 @@ from hypothesis import strategies as st
 from jax.experimental.sparse import BCOO, BCSR
 
 import jaxdecomp as jd
+from jaxdecomp._jax.transforms import compiled
 from jaxdecomp._operators.convert import as_operator
 from jaxdecomp._operators.locality import renumbered
 
@@ -105,7 +106,7 @@ def test_scipy_duplicates_add_up_without_overflow():
 
 @jax.jit
 def _products(a, right, left):
-    ready = as_operator(a).prepared()
+    ready = compiled(lambda a: a.prepared())(as_operator(a))
     return ready.matmul(right), ready.rmatmul(left)
 
 

@@ -114,7 +114,7 @@ def test_fixed_sketch_reports_its_true_residuals():
     few, more = (jd.randomized_svd(a, 4, n_iter=q) for q in (0, 6))
     assert not few.info.converged and few.info.status == jd.Status.NOT_CONVERGED
     assert np.all(few.S < more.S) and np.all(np.linalg.svdvals(a)[:4] > more.S)
-    true = np.linalg.norm(a @ more.Vh.T - more.U * more.S, axis=0)
+    true = np.linalg.norm(a @ more.Vh.T - more.U * more.S[None], axis=0)
     np.testing.assert_allclose(more.info.residuals, true, rtol=1e-3)
     assert more.info.matvecs - few.info.matvecs == 2 * 6 * 14
     low_rank = with_singular_values(a.shape, [3.0, 1.0], np.float32)

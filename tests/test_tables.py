@@ -40,6 +40,12 @@ def test_columns_are_found_by_name(frame):
     )
 
 
+def test_the_estimator_finds_columns_whose_labels_are_not_text():
+    frame = pd.DataFrame(X, columns=range(2020, 2026))
+    estimator = PCA(2).fit(frame)
+    np.testing.assert_array_equal(estimator.transform(frame.iloc[:, ::-1]), estimator.transform(X))
+
+
 def test_a_missing_or_repeated_column_is_named():
     model, renamed = jd.pca(FRAME, 2), FRAME.rename(columns={"c": "z"})
     for call in (model.transform, lambda x: jd.moments(FRAME).merge(jd.moments(x))):

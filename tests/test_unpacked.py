@@ -29,7 +29,7 @@ def bound(dtype):
 
 def by_hand(decompose, a, f, xp=jnp):
     left, values, right = decompose(a)
-    return (left * f(values, xp)) @ right
+    return (left * f(values, xp)[None]) @ right
 
 
 def from_eigh(eigh):
@@ -104,7 +104,7 @@ def test_truncation_by_an_iterative_solver_and_by_pca(dtype):
     def loss(x):
         model = jd.pca(x, 5)
         return jnp.sum(
-            weight * ((model.components.T / model.explained_variance) @ model.components)
+            weight * ((model.components.T / model.explained_variance[None]) @ model.components)
         )
 
     def exact(x):
@@ -212,3 +212,17 @@ def test_neither_a_shift_nor_a_large_value_makes_a_tie():
         loss = lambda a, k=k: (jd.eigh(a, k).eigenvectors[:, 1] @ c) ** 2  # noqa: E731
         found = jax.jit(jax.grad(loss))(((q * w) @ q.T).astype(np.float32))
         assert relative_error(found, hermitian(expected)) < 1e-3
+
+
+@pytest.mark.parametrize("gap", [1.5e-6, 3e-6, 1e-5])
+def test_a_cluster_that_is_only_partly_tied(gap):
+    functions, weight = (lambda x, xp: 50 + xp.log(x), FUNCTIONS[2]), hermitian(gaussian((12, 12)))
+    gradient = gradient_of(from_eigh(jd.eigh), functions)
+    errors = []
+    for seed in range(50):
+        a = with_eigenvalues(np.append(1 + gap * np.arange(6), np.arange(1, 7) / 10), "f", seed)
+        expected = slopes(exact_eigh(12), a, weight, functions)
+        errors.append(list(map(relative_error, gradient(a, weight), expected)))
+    # Rounding f costs a quotient eps · f / gap, whatever the rule.
+    assert np.max(errors, axis=0)[0] < 50 * 1.2e-7 / gap
+    assert np.median(errors, axis=0)[1] < 1e-4

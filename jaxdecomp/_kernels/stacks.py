@@ -16,6 +16,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from jaxdecomp._jax.transforms import own_settings
+
 Call = Callable[[Array], Any]
 
 _MAY_DEADLOCK = jax.__version_info__ < (0, 11, 1)
@@ -31,7 +33,8 @@ def on_whole_batch(call: Call) -> Call:
 
     @on_stack.def_vmap
     def grow(size: int, batched: list[bool], stacks: Array) -> tuple[Any, Any]:
-        found = on_stack(lax.collapse(stacks, 0, 2))
+        with own_settings():  # a user's `vmap` gets here from outside the compiled call
+            found = on_stack(lax.collapse(stacks, 0, 2))
         split = jax.tree.map(lambda x: x.reshape(*stacks.shape[:2], *x.shape[1:]), found)
         return split, jax.tree.map(lambda _: True, found)
 

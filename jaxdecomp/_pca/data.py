@@ -1,6 +1,7 @@
 """Samples and weights from the user, and their centring."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import scipy.sparse
 from jax import Array, lax
 from jax.experimental.sparse import JAXSparse
 
+from jaxdecomp._jax.control import select
 from jaxdecomp._kernels.products import matmul
 from jaxdecomp._kernels.scaling import epsilon, power_of_two, reciprocal, root
 from jaxdecomp._operators.base import Operator
@@ -157,9 +159,9 @@ def summarize(data: Data, weights: Array | None, center: bool) -> Summary:
             totals = [centred.column_sums(w, f) for f in functions]
         return [total * per_weight.astype(total.dtype) for total in totals]
 
-    # Deviations from one of the rows are exact, and exactly zero in a constant column.
+    # Deviations from one of the entries are exact, and exactly zero in a constant column.
     zero = jnp.zeros((1, width), dtype)
-    origin, origin_low = _typical_row(data, weights) if center else (zero, zero)
+    origin, origin_low = _origin(data, weights) if center else (zero, zero)
     centred = shifted(data, origin, origin_low, w > 0)
     offset, spread = averages(centred, lambda z: z, lambda z: jnp.abs(lax.stop_gradient(z)))
     offset = offset if center else zero
@@ -187,23 +189,30 @@ def summarize(data: Data, weights: Array | None, center: bool) -> Summary:
     )
 
 
-def _typical_row(data: Data, weights: Array | None) -> tuple[Array, Array]:
-    """The row of most weight, and its low part; zeros if no row has weight."""
+def _origin(data: Data, weights: Array | None) -> tuple[Array, Array]:
+    """An entry of each column, and its low part; zeros if no row has weight.
+
+    It is the smallest of three, since subtracting an outlier would round all the others away.
+    """
     operator, low = lax.stop_gradient(data)
     count, width = operator.shape
     zero = jnp.zeros((1, width), operator.dtype)
-    index = 0 if weights is None else jnp.argmax(weights)
-    any_live = True if weights is None else jnp.any(weights > 0)
-
-    def pick(entries: Array) -> Array:
-        if isinstance(operator, Sparse):
-            return operator.count_by_column(jnp.where(operator.rows == index, entries, 0))[None]
-        if weights is None:
-            return entries[:1]
-        # A masked sum, since an index would gather a sharded matrix.
-        return jnp.where(jnp.arange(count)[:, None] == index, entries, 0).sum(0, keepdims=True)
-
     if not isinstance(operator, Dense | Sparse):
         return zero, zero
-    high = pick(operator.matrix if isinstance(operator, Dense) else operator.data)
-    return jnp.where(any_live, high, 0), jnp.where(any_live, zero if low is None else pick(low), 0)
+    rows: Any = 0, count // 2, count - 1
+    if weights is not None:
+        live = weights > 0
+        rows = jnp.argmax(live), jnp.argmax(weights), count - 1 - jnp.argmax(live[::-1])
+
+    def pick(entries: Array, row: Array | int) -> Array:
+        if isinstance(operator, Sparse):
+            return operator.count_by_column(jnp.where(operator.rows == row, entries, 0))[None]
+        if isinstance(row, int):
+            return entries[row : row + 1]
+        # A masked sum, since an index would gather a sharded matrix.
+        return jnp.where(jnp.arange(count)[:, None] == row, entries, 0).sum(0, keepdims=True)
+
+    high = operator.matrix if isinstance(operator, Dense) else operator.data
+    found = [(pick(high, row), zero if low is None else pick(low, row)) for row in rows]
+    least = functools.reduce(lambda a, b: select(jnp.abs(b[0]) < jnp.abs(a[0]), b, a), found)
+    return least if weights is None else select(jnp.any(live), least, (zero, zero))

@@ -1,6 +1,7 @@
 """What a solver is asked to do, and what it answers."""
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import Literal, NamedTuple, TypeVar
 
@@ -87,9 +88,9 @@ class Pairs(NamedTuple):
     gram: tuple[Array, Array] | None = None  # Aᴴ A, and whether it resolves these pairs
 
     @property
-    def sizes(self) -> Array:
-        """A positive scale for each pair, in proportion to its rounding error."""
-        return jnp.where(self.errors > 0, self.errors / self.rounding.eps, 1)
+    def norm(self) -> Array:
+        """A positive estimate of ‖A‖."""
+        return jnp.where(self.rounding.norm > 0, self.rounding.norm, 1)
 
 
 class Gap(NamedTuple):
@@ -229,13 +230,20 @@ def hermitian_solve(
     point: Point,
     rhs: Sides,
 ) -> Sides:
-    """`solve(point, rhs)`, with the derivatives of the x for which `apply(point, x) = rhs`."""
+    """`solve(point, rhs)`, with the derivatives of the x for which `apply(point, x) = rhs`.
+
+    `apply` must be Hermitian at this `point`, though not beside it.
+    """
 
     def tangent(along: Along, x: Sides, point: Point, rhs: Sides) -> Sides:
         return solved(point, along(lambda p, b: jax.tree.map(jnp.subtract, b, apply(p, x))))
 
-    def transpose(point: Point, cotangent: Sides) -> Sides:  # of a Hermitian map: its conjugate
-        return jax.tree.map(jnp.conj, solved(point, jax.tree.map(jnp.conj, cotangent)))
+    def apply_transposed(point: Point, x: Sides) -> Sides:
+        return jax.vjp(functools.partial(apply, point), x)[1](x)[0]
 
+    def solve_transposed(point: Point, b: Sides) -> Sides:
+        return jax.tree.map(jnp.conj, solve(point, jax.tree.map(jnp.conj, b)))
+
+    transpose = functools.partial(hermitian_solve, apply_transposed, solve_transposed)
     solved = with_tangent(tangent, transpose=transpose, like=rhs)(solve)
     return solved(point, rhs)

@@ -105,18 +105,18 @@ class Hermitian(Problem):
             return jnp.zeros_like(basis), d_core
         Point = tuple[Hermitian, Pairs, Array, Array]
 
-        # The term in `sizes` makes the system invertible along the kept vectors too.
+        # The term in `norm` makes the system invertible along the kept vectors too.
         def apply(point: Point, unknowns: Sides) -> Sides:
             problem, pairs, basis, core = point
             x = project_out(basis, unknowns[0])
             image = project_out(basis, problem.source.matmul(x))
-            return (matmul(x, core) - image + pairs.sizes * (unknowns[0] - x),)
+            return (matmul(x, core) - image + pairs.norm * (unknowns[0] - x),)
 
         def solve(point: Point, rhs: Sides) -> Sides:
             problem, pairs, _, _ = point
             b = project_out(pairs.vectors[0], rhs[0])
             x, _ = outside(problem, pairs, b * (problem.side(pairs.values) / problem._sizes(pairs)))
-            return (x + (rhs[0] - b) / pairs.sizes,)
+            return (x + (rhs[0] - b) / pairs.norm,)
 
         point, rhs = (self, pairs, basis, core), (project_out(basis, pushed),)
         return hermitian_solve(apply, solve, point, rhs)[0], d_core

@@ -151,22 +151,22 @@ class Singular(Problem):
             return (jnp.zeros_like(right), jnp.zeros_like(left)), d_core
         Point = tuple[Singular, Pairs, Factors]
 
-        # The terms in `sizes` make the system invertible along the kept vectors too.
+        # The terms in `norm` make the system invertible along the kept vectors too.
         def apply(point: Point, unknowns: Sides) -> Sides:
             problem, pairs, ((right, left), core) = point
             y, x = map(project_out, (right, left), unknowns)
             pulled = project_out(right, problem.source.rmatmul(x))
             pushed = project_out(left, problem.source.matmul(y))
             return (
-                matmul(y, adjoint(core)) - pulled + pairs.sizes * (unknowns[0] - y),
-                matmul(x, core) - pushed + pairs.sizes * (unknowns[1] - x),
+                matmul(y, adjoint(core)) - pulled + pairs.norm * (unknowns[0] - y),
+                matmul(x, core) - pushed + pairs.norm * (unknowns[1] - x),
             )
 
         def solve(point: Point, rhs: Sides) -> Sides:
             problem, pairs, _ = point
             c, b = map(project_out, pairs.vectors, rhs)
             y, x = problem._solve_outside(pairs, outside, c, b)
-            return y + (rhs[0] - c) / pairs.sizes, x + (rhs[1] - b) / pairs.sizes
+            return y + (rhs[0] - c) / pairs.norm, x + (rhs[1] - b) / pairs.norm
 
         rhs = tuple(map(project_out, (right, left), moved))
         return hermitian_solve(apply, solve, (self, pairs, factors), rhs), d_core

@@ -9,7 +9,7 @@ from jaxdecomp._jax.control import repeat, select, when
 from jaxdecomp._kernels.orthonormal import orthonormalize
 from jaxdecomp._kernels.products import adjoint, column_dots, column_maxima, inner, matmul
 from jaxdecomp._problems.base import Pairs, Problem, Ritz
-from jaxdecomp._rounding import Rounding, Sides, direct_floor
+from jaxdecomp._rounding import CROWDED, Rounding, Sides, direct_floor
 from jaxdecomp._solvers.base import Solver
 from jaxdecomp._solvers.polish import polish
 
@@ -48,7 +48,8 @@ class Direct(Solver):
             old, rounding, converged, passes = state
             new = with_images(None, polish(problem, matrix, old.vectors))
             rounding = rounding.measure(row_sizes, ~rounding.measured & ~converged)
-            judged = _judged(problem, new, rounding.seeing(new.values, new.vectors))
+            rounding = rounding.seeing(new.values, new.vectors)
+            judged = _judged(problem, new, rounding, settle=passes >= self.max_polishes // 2)
             return *select(converged, state[:3], judged), passes + 1
 
         state = (*_judged(problem, ritz, rounding), jnp.int32(0))
@@ -92,8 +93,14 @@ class Direct(Solver):
         return self
 
 
-def _judged(problem: Problem, ritz: Ritz, rounding: Rounding) -> tuple[Ritz, Rounding, Array]:
-    """All pairs in order, and whether they are accurate enough."""
+def _judged(
+    problem: Problem, ritz: Ritz, rounding: Rounding, settle: Array | None = None
+) -> tuple[Ritz, Rounding, Array]:
+    """All pairs in order, and whether they are accurate enough.
+
+    A value that is rounding error could lie anywhere among finer ones near zero, so the entries fix
+    neither their order nor their vectors. To `settle` is to accept those at its accuracy.
+    """
     merit = problem.merit(ritz.values, problem.errors(rounding, ritz.values, ritz.vectors))
     ritz = when(jnp.any(merit[1:] > merit[:-1]), lambda: ritz.take(jnp.argsort(-merit)), ritz)
     values, k = ritz.values, problem.k
@@ -101,6 +108,10 @@ def _judged(problem: Problem, ritz: Ritz, rounding: Rounding) -> tuple[Ritz, Rou
     # A dropped pair matters through its distance from the kept ones.
     distance = jnp.where(jnp.arange(len(values)) < k, 0, jnp.abs(values - values[k - 1]))
     tolerances = jnp.maximum(tolerances, problem.settings.tol * distance)
+    if settle is not None:
+        sizes, errors = jnp.abs(values + problem.shift), problem.errors(rounding, *ritz[:2])
+        blur = CROWDED * column_maxima(jnp.where(sizes <= CROWDED * errors, errors, 0))
+        tolerances = jnp.where(settle & (sizes <= blur), jnp.maximum(tolerances, blur), tolerances)
     floor = direct_floor(problem.operator.shape[0])
     excess = rounding.excess(ritz.residuals, ritz.vectors, tolerances, floor)
     return ritz, rounding, column_maxima(excess) <= 1

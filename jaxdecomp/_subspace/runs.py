@@ -89,10 +89,14 @@ def _run_maximum(together: Array, x: Array) -> Array:
     return column_maxima(jnp.where(together, x[:, None], x))
 
 
+def _larger(x: Array) -> Array:
+    return jnp.maximum(x, x[:, None])
+
+
 class Reading(NamedTuple):
     """What the cotangents say of a loss."""
 
-    smooth: Array  # for each value: its run is read as by a matrix function
+    smooth: Array  # (k, k): the two values are read as by a matrix function
     rounded: Array  # (k, k): the rotation's cotangent is rounding error, or is replaced
     vanishes: Array  # for each value: f(0) = 0, so dividing by a null value is safe
     inferred: Array  # for each value: f′ / f in a null run, where the values barely move
@@ -119,10 +123,14 @@ def read_cotangents(runs: Runs, of_values: Array, of_spins: Sides) -> Reading:
     limit = change * largest(s) + _LOPSIDED * gaps * slopes
     smooth = (largest(jnp.abs(turning) > limit) == 0) | is_linear(s, s)
 
-    typical = sum(map(column_norms, of_spins)) / k**0.5
-    rounded = jnp.abs(turning) <= 4 * eps * jnp.maximum(typical, typical[:, None])
+    typical = _larger(sum(map(column_norms, of_spins)) / k**0.5)
+    # Between runs, each pair is judged alone. Moved values that meet there say nothing.
+    gentle = jnp.abs(turning) <= change * typical + _LOPSIDED * gaps * _larger(slopes)
+    gentle &= (gaps > eps * jnp.abs(runs.moved)) & ~_larger(runs.null)
+
+    rounded = jnp.abs(turning) <= 4 * eps * typical
     # Outside runs, keep even that where the values' cotangents show a slope that could explain it.
-    rise = gaps * jnp.maximum(jnp.abs(of_values), jnp.abs(of_values)[:, None])
+    rise = gaps * _larger(jnp.abs(of_values))
     rounded &= pairs | (8 * rise <= eps * typical)
 
     own = largest(jnp.abs(of_spins[0]) + jnp.abs(of_spins[-1]), jnp.bool_(True))
@@ -135,4 +143,5 @@ def read_cotangents(runs: Runs, of_values: Array, of_spins: Sides) -> Reading:
     ratio = jnp.sum(weights * of_values, axis=1) * reciprocal(jnp.sum(weights * heights, axis=1))
     fits = largest(of_values - ratio * heights, runs.together) < 1000 * eps * slopes
     fits &= runs.null & smooth & (largest(turning) <= 1000 * eps * largest(s))
+    smooth = jnp.where(runs.together, smooth, gentle)
     return Reading(smooth, rounded | (pairs & fits), vanishes, jnp.where(pairs & fits, ratio, 0))

@@ -83,7 +83,7 @@ class _Factors(NamedTuple):
 
 class _Rates(NamedTuple):
     exact: _Factors  # zero where they do not exist
-    spread: _Factors  # with the moved values inside each run
+    spread: _Factors  # with the moved values
     runs: Runs
 
 
@@ -99,10 +99,11 @@ def _rates(runs: Runs, motion: Array, errors: Array) -> _Rates:
         jnp.zeros_like(true),
     )
     # The gaps in a null run are so small that the derivative of their inverse would overflow.
-    inverse_gaps = reciprocal(jnp.where(runs.null, 0, moved_gaps))
-    inverse_gaps += lax.stop_gradient(reciprocal(jnp.where(runs.null, moved_gaps, 0)))
+    fixed = runs.null & runs.together
+    inverse_gaps = reciprocal(jnp.where(fixed, 0, moved_gaps))
+    inverse_gaps += lax.stop_gradient(reciprocal(jnp.where(fixed, moved_gaps, 0)))
     spread = _Factors(
-        jnp.where(runs.together, inverse_gaps, exact.alike),
+        inverse_gaps,
         jnp.where(both_null, reciprocal(runs.moved + runs.moved[:, None]), exact.apart),
         reciprocal(jnp.where(null, runs.moved, 0)),
     )
@@ -124,7 +125,9 @@ def _spin(sides: int):  # type: ignore[no-untyped-def]
 
     def forward(rates: _Rates, change: Change) -> Diagonal:
         # Values at zero move by so little that the rotations would swamp everything else.
-        alike = jnp.where(rates.runs.null, rates.exact.alike, rates.spread.alike)
+        alike = jnp.where(
+            rates.runs.together & ~rates.runs.null, rates.spread.alike, rates.exact.alike
+        )
         return _apply(sides, rates.exact._replace(alike=alike), change)
 
     def backward(rates: _Rates, cotangents: Diagonal) -> Change:
@@ -139,7 +142,9 @@ def _spin(sides: int):  # type: ignore[no-untyped-def]
         transpose = jax.linear_transpose(
             functools.partial(_apply, sides, factors), (spins[0], lift)
         )
-        ((core, spill),) = transpose(cotangents)
+        # Only the skew part turns anything. The rest must not meet a factor as large as 1 / gap.
+        skew = tuple((s - adjoint(s)) / 2 for s in spins)
+        ((core, spill),) = transpose((d_values, skew, lift))
         return core + hermitian_part(sum(spins) * reading.inferred.astype(core.dtype)), spill
 
     return with_tangent(lambda along, *_: along(forward), transpose=backward)(forward)
