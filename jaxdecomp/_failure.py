@@ -87,7 +87,7 @@ class ConvergenceError(RuntimeError):
         self.result = result
 
 
-def _worst(status: Array) -> tuple[Status, str]:
+def worst_status(status: Array) -> tuple[Status, str]:
     """The gravest status of a batch, and words for the member that has it."""
     if not (status.is_fully_addressable or status.is_fully_replicated):  # other processes hold some
         return Status(int(jax.device_get(status.max()))), "a batch member"
@@ -117,15 +117,10 @@ def refuse_bad_input(tree: Tree, status: Array, strict: bool | Array = False) ->
     """Raise for input that was refused; if `tree` is traced, make those members NaN."""
     if is_traced((tree, status, strict)):
         return _with_nan(tree, status, beside(status, strict, bool))
-    worst, subject = _worst(status)
+    worst, subject = worst_status(status)
     if worst in _REFUSALS:
         raise ValueError(f"{subject} {_REFUSALS[worst]}")
     return tree
-
-
-def has_not_converged(result: Any) -> bool:
-    """Whether a concrete result's input was fit, and yet some member did not converge."""
-    return _worst(result.info.status)[0] == Status.NOT_CONVERGED
 
 
 def enforce(result: Any, strict: bool | Array) -> Any:
@@ -133,7 +128,7 @@ def enforce(result: Any, strict: bool | Array) -> Any:
     result = refuse_bad_input(result, result.info.status, strict)
     if is_traced(result):
         return result
-    worst, subject = _worst(result.info.status)
+    worst, subject = worst_status(result.info.status)
     if worst == Status.NOT_CONVERGED and strict:
         raise ConvergenceError(
             f"the solver did not converge on {subject}: the largest residual is "

@@ -3,17 +3,18 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from jax import Array
 
-from jaxdecomp._failure import Info, enforce, has_not_converged, make_info
+from jaxdecomp._failure import Info, enforce, make_info, worst_status
 from jaxdecomp._jax.transforms import is_traced
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._problems.base import Problem
 from jaxdecomp._solvers.base import Solver
 from jaxdecomp._solvers.direct import Direct
 from jaxdecomp._solvers.outside import solve_outside
+from jaxdecomp._status import Status
 from jaxdecomp._subspace.subspace import Subspace
 
 Result = TypeVar("Result")
@@ -44,7 +45,10 @@ def run(
     On concrete values the fallbacks are compiled only if they turn out to be needed.
     """
     quick = solver if is_traced(arguments) else solver.without_fallbacks()
-    result = program(*arguments, solver=quick)
-    if quick != solver and (is_traced(result) or has_not_converged(result)):
+    result: Any = program(*arguments, solver=quick)
+    outcome = None if is_traced(result.info.status) else worst_status(result.info.status)[0]
+    if outcome == Status.CONVERGED and quick is not solver:
+        return result
+    if quick != solver and outcome in (None, Status.NOT_CONVERGED):
         result = program(*arguments, solver=solver)
     return enforce(result, strict)

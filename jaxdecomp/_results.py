@@ -16,6 +16,7 @@ from jaxdecomp._jax.manual import varying_axes
 from jaxdecomp._jax.program import Program, trace
 from jaxdecomp._jax.pytree import pytree
 from jaxdecomp._jax.transforms import compiled, over_batch
+from jaxdecomp._kernels.diagonal import scaled
 from jaxdecomp._kernels.products import adjoint, matmul
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._subspace.matrix_function import Curve, hermitian_function, two_sided_product
@@ -123,7 +124,7 @@ def _hermitian_product(basis: Array, core: Array, errors: Array, f: Program | No
     def member(basis: Array, core: Array, errors: Array) -> Array:
         middle = core if f is None else hermitian_function(_curve(f, core, errors), core)
         basis = basis.astype(middle.dtype)
-        return matmul(matmul(basis, middle), adjoint(basis))
+        return matmul(scaled(basis, middle), adjoint(basis))
 
     return over_batch(member, core.shape[:-2])(basis, core, errors)
 

@@ -32,11 +32,15 @@ Sides = tuple[Array, ...]
 # for up to the second if it stalls.
 FLOOR = 4.0
 MAX_FLOOR = 64.0
+# A solver that measures its residuals only once cannot go on, and settles for this at once.
+ONE_CHECK_FLOOR = 20.0
 # Widths, in units of a value's error bound. Within TIED, the order of two values is rounding error.
 # Within CROWDED, so is most of f(λ₁) − f(λ₂). Within NULL of zero, a value counts as zero.
 TIED = 1.0
 CROWDED = 4.0
 NULL = 2.0
+# Beyond this, dividing a rounding error by the gap costs a gradient less than 1e-3.
+NEAR = 500.0
 # The same for a spread of data, which whitening would magnify. Centring adds its own rounding.
 NULL_IN_DATA = 8.0
 # A column whose deviation is within this many roundings of its mean is constant.

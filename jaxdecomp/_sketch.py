@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdecomp._failure import Info, make_info
-from jaxdecomp._kernels.products import adjoint, column_norms, matmul
+from jaxdecomp._jax.rules import vanishing
+from jaxdecomp._kernels.products import adjoint, column_norms, inner, matmul
 from jaxdecomp._kernels.random import fill_block, fold
 from jaxdecomp._kernels.span import span
 from jaxdecomp._operators.dense import Dense
@@ -50,5 +51,11 @@ def sketch(problem: Singular, width: int, steps: int) -> tuple[Subspace, Info]:
     matvecs = jnp.int32(survey.matvecs + 2 * width * (steps + 1) + problem.k)
     residuals = column_norms(residual) * survey.scale
     info = make_info(survey.status, jnp.all(excess <= 1), residuals, matvecs)
-    bases = found.bases[1], matmul(basis, found.bases[0])
-    return problem.in_own_terms(bases, adjoint(found.core), found.resolution), info
+    right, left, core = found.bases[1], matmul(basis, found.bases[0]), adjoint(found.core)
+    spill = None
+    if rows > columns == problem.k:
+        image = tall.matmul(right)
+        core += vanishing(inner(left, image) - core)
+        spill = vanishing(image - matmul(left, core))
+    subspace = Subspace((right, left), core, found.resolution, survey.scale, spill)
+    return problem.in_own_terms(subspace), info

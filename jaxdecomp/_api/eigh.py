@@ -12,6 +12,7 @@ from jaxdecomp._api.options import (
     check_method,
     make_settings,
     start_from_columns,
+    use_of,
 )
 from jaxdecomp._jax.transforms import compiled, over_batch
 from jaxdecomp._operators.base import Operator
@@ -74,8 +75,8 @@ def eigh(
         raise TypeError("init must be a result of eigh, or its eigenvectors")
     start = init.eigenvectors if isinstance(init, EighResult) else init
     target = Target(check_k(k, operator.shape), which)
-    solver = choose(Hermitian, operator, target, method, warm=init is not None)
     settings = make_settings(operator, tol, max_iter, key)
+    solver = choose(Hermitian, operator, target, method, start=use_of(init, max_iter, strict))
     program = partial(_eigh, target=target)
     return run(program, operator, numbering, start, settings, solver=solver, strict=strict)
 

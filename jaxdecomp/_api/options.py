@@ -16,6 +16,7 @@ from jaxdecomp._operators.base import Operator
 from jaxdecomp._problems.base import Settings
 from jaxdecomp._rounding import default_tol
 from jaxdecomp._solvers.base import Solver
+from jaxdecomp._solvers.choose import Start
 
 DEFAULT_MAX_ITER = 1000
 
@@ -58,6 +59,11 @@ def _key_words(key: Array | None) -> Any:
     if not is_array or key.dtype != np.uint32 or key.ndim != 1:
         raise TypeError("key must be None or a single JAX PRNG key, such as jax.random.key(0)")
     return key
+
+
+def use_of(init: Any, max_iter: ArrayLike | None, strict: bool | Array) -> Start:
+    capped = max_iter is not None and (is_traced(max_iter) or int(max_iter) < DEFAULT_MAX_ITER)  # type: ignore[arg-type]
+    return None if init is None else "relied on" if capped or strict is not True else "offered"
 
 
 def check_count(name: str, value: Any, lowest: int, highest: int | None = None) -> int:

@@ -12,6 +12,7 @@ from jaxdecomp._api.options import (
     check_method,
     make_settings,
     start_from_rows,
+    use_of,
 )
 from jaxdecomp._failure import enforce
 from jaxdecomp._jax.transforms import compiled, over_batch
@@ -68,8 +69,8 @@ def svd(
     check_method(method)
     operator = as_operator(a)
     target = Target(check_k(k, operator.shape))
-    solver = choose(Singular, operator, target, method, warm=init is not None)
     settings = make_settings(operator, tol, max_iter, key)
+    solver = choose(Singular, operator, target, method, start=use_of(init, max_iter, strict))
     program = partial(_svd, target=target)
     return run(program, operator, _start_rows(init), settings, solver=solver, strict=strict)
 
@@ -110,7 +111,12 @@ def randomized_svd(
     arguments = operator, _start_rows(init), make_settings(operator, tol, max_iter, key)
     if n_iter is None:
         solver = choose(
-            Singular, operator, target, "randomized", warm=init is not None, oversample=oversample
+            Singular,
+            operator,
+            target,
+            "randomized",
+            start=use_of(init, max_iter, strict),
+            oversample=oversample,
         )
         return run(partial(_svd, target=target), *arguments, solver=solver, strict=strict)
     if max_iter is not None:

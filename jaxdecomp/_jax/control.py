@@ -41,3 +41,18 @@ def when(condition: Array, compute: Callable[[], Tree], otherwise: Tree) -> Tree
 def repeat(needed: Callable[[Tree], Array], step: Callable[[Tree], Tree], state: Tree) -> Tree:
     """`step`, again and again while some batch member needs it. The others take it too."""
     return lax.while_loop(lambda state: batch_max(needed(state)), step, state)
+
+
+def stored(compute: Callable[[], Tree]) -> Tree:
+    """`compute()`, written to memory. XLA would fuse it into each use, and repeat it there.
+
+    On a CPU no barrier stops that, but a branch does. Elsewhere a branch would stall the host.
+    """
+    if jax.default_backend() != "cpu":
+        return compute()
+    compute = jax.jit(compute, inline=True)  # one trace serves for both branches
+
+    def never() -> Tree:
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(compute))
+
+    return lax.cond(lax.optimization_barrier(jnp.bool_(True)), compute, never)

@@ -53,6 +53,24 @@ class Program:
         hidden = zip(self.closure, self.code.jaxpr.invars, strict=False)
         return run(*(retyped(x, axes_of(variable.aval)) for x, variable in hidden), *leaves)
 
+    @property
+    def fills_a_cpu(self) -> bool:
+        """Whether batching gains nothing: its arrays are large, and it reads no matrix."""
+        largest, pending = 0, [self.code.jaxpr]
+        for jaxpr in pending:
+            for eqn in jaxpr.eqns:
+                read, made = (
+                    [getattr(x.aval, "size", 0) for x in xs] for xs in (eqn.invars, eqn.outvars)
+                )
+                is_product = eqn.primitive.name == "dot_general"
+                if eqn.primitive.name.startswith(("gather", "scatter", "bc", "tri")) or (
+                    is_product and max(read) > 32 * max(*made, min(read))
+                ):
+                    return False
+                largest = max(largest, *made, 0)
+                pending += core.jaxprs_in_params(eqn.params)
+        return largest >= 2**14
+
 
 def trace(
     function: Callable[[Any], Any], example: Any, varying: frozenset[Any] = frozenset()

@@ -200,7 +200,7 @@ def second_order(f: Callable[..., Array], like: Array, *arguments: Any) -> Array
 
     def tangent(along: Along, zero: Array, leaves: Leaves) -> Array:
         changes = along(lambda leaves: [leaves[i] for i in inexact])
-        return _latent(slope, leaves, _shapes(zero), changes)
+        return latent(slope, leaves, zero, changes)
 
     output = _shapes(like)
     return with_tangent(tangent)(lambda _: _zeros(output))(leaves)
@@ -214,15 +214,15 @@ def _zeros(shapes: Any) -> Any:
     return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
 
 
-def _latent(f: Callable[[Any, Any], Any], point: Any, output: Any, change: Any) -> Any:
-    """`f(point, change)`, which is linear in `change` and known to be zero at this `point`."""
-    inputs = _shapes(change)
+def latent(f: Callable[[Any, Any], Any], point: Any, output: Any, change: Any) -> Any:
+    """`f(point, change)`, shaped like `output`: linear in `change`, and zero at this `point`."""
+    inputs, output = _shapes(change), _shapes(output)
 
     def transposed(point: Any, cotangent: Any) -> Any:
         return jax.vjp(functools.partial(f, point), _zeros(inputs))[1](cotangent)[0]
 
     rule = with_tangent(
         lambda along, *_: along(f),
-        transpose=lambda point, cotangent: _latent(transposed, point, inputs, cotangent),
+        transpose=lambda point, cotangent: latent(transposed, point, inputs, cotangent),
     )
     return rule(lambda *_: _zeros(output))(point, change)

@@ -5,13 +5,16 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdecomp._kernels.jacobi import jacobi_eigh
+from jaxdecomp._kernels.jacobi import jacobi_eigh, jacobi_svd
 from jaxdecomp._kernels.products import adjoint, hermitian_part
-from jaxdecomp._kernels.stacks import library_call, on_whole_batch
+from jaxdecomp._kernels.stacks import in_chunks, library_call, on_whole_batch
 
-# Jacobi rotations across a stack win up to this size, and repay their compile time from this count.
-_JACOBI_SIZE = 6
+# Jacobi rotations win up to these sizes, and repay their compile time from this count.
+_JACOBI_EIGH = 6
+JACOBI_SVD = (24, 9)
 _JACOBI_COUNT = 256
+# They work on this many entries at a time, which stay in the cache.
+_JACOBI_ENTRIES = 2**14
 
 
 def _finite(matrix: Array) -> Array:
@@ -21,19 +24,21 @@ def _finite(matrix: Array) -> Array:
 
 @on_whole_batch
 def full_eigh(matrices: Array) -> tuple[Array, Array]:
-    """Ascending eigenvalues and their vectors, for the Hermitian part."""
+    """Descending eigenvalues and their vectors, for the Hermitian part."""
     (count, n, _), matrices = matrices.shape, hermitian_part(_finite(matrices))
-    if 1 < n <= _JACOBI_SIZE and count >= _JACOBI_COUNT:
-        return jacobi_eigh(matrices)
+    if 1 < n <= _JACOBI_EIGH and count >= _JACOBI_COUNT:
+        return in_chunks(jacobi_eigh, matrices, _JACOBI_ENTRIES // n**2)
     eigh = partial(lax.linalg.eigh, symmetrize_input=False)
-    vectors, values = library_call(eigh, matrices, 5 * n**3)
-    return values, vectors
+    vectors, values = library_call(eigh, -matrices, 5 * n**3)
+    return -values, vectors
 
 
 @on_whole_batch
 def full_svd(matrices: Array) -> tuple[Array, Array, Array]:
     """U, the descending singular values, and V (not Vᴴ), in the thin form."""
-    _, m, n = matrices.shape
+    count, m, n = matrices.shape
+    if 1 < n <= min(m, JACOBI_SVD[1]) and m <= JACOBI_SVD[0] and count >= _JACOBI_COUNT:
+        return in_chunks(jacobi_svd, _finite(matrices), _JACOBI_ENTRIES // (m * n))
     svd = partial(lax.linalg.svd, full_matrices=False)
     left, values, right_rows = library_call(svd, _finite(matrices), 10 * m * n * min(m, n))
     return left, values, adjoint(right_rows)

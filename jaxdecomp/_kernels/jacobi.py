@@ -1,88 +1,141 @@
-"""Jacobi's eigenvalue method for a large batch of tiny Hermitian matrices.
+"""Jacobi rotations for a large batch of small matrices.
 
-A library call per matrix costs far more than the arithmetic. Here each entry is a vector over the
-batch, so one rotation is a few elementwise operations on all the matrices at once.
+A library call per matrix costs far more than the arithmetic. Here the batch is the last axis, so a
+round of rotations is a few vector operations on all the matrices at once. Arrays are indexed as
+(column, row, member). Each round turns column j with column n − 1 − j, and then all move on by one
+seat, so that every pair meets as in a round-robin tournament.
 """
 
-import itertools
+import functools
+from collections.abc import Callable
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxdecomp._jax.control import batch_max
+from jaxdecomp._kernels.random import random_block
 from jaxdecomp._kernels.scaling import epsilon, power_of_two
 
 _MAX_SWEEPS = 30
+# It ends after a whole sweep of couplings below this many eps, each of which was still rotated.
+_SETTLED = 16
 
-Entries = dict[tuple[int, int], Array]
-# The upper triangle of the turned matrices, the product of the turns, and the rounds done.
-State = tuple[Entries, Entries, Array]
+Pair = tuple[Array, Array]  # each (column, member)
+
+
+def _total(terms: Array, combine: Callable[[Array, Array], Array] = jnp.add) -> Array:
+    """Over the rows. Written out, it fuses with its neighbours."""
+    return functools.reduce(combine, jnp.unstack(terms, axis=1))
+
+
+def _rotation(diagonal: Array, coupling: Array) -> Pair:
+    """Cosines and tangents of the smaller angle that makes each `coupling` zero."""
+    n, tiny = len(diagonal), jnp.finfo(diagonal.dtype).tiny
+    side = np.sign(n - 1 - 2 * np.arange(n, dtype=diagonal.dtype))[:, None]  # 0 for one sitting out
+    half_gap = (diagonal - diagonal[::-1]) / 2
+    unit = 1 / (jnp.abs(half_gap) + jnp.abs(coupling) + tiny)
+    half_gap, coupling = half_gap * unit, coupling * unit
+    reach = jnp.abs(half_gap) + jnp.sqrt(half_gap**2 + (coupling * coupling.conj()).real)
+    tangent = coupling.conj() * (
+        jnp.where(half_gap == 0, side, jnp.sign(half_gap)) / (reach + tiny)
+    )
+    return jnp.sqrt(1 / (1 + (tangent * tangent.conj()).real)), tangent
+
+
+def _turned(x: Array, rotation: Pair, axis: int = 0) -> Array:
+    """The columns of `x`, or its rows, rotated and moved on. With an even n, one keeps its seat."""
+    cosine, tangent = (jnp.expand_dims(factor, 1 - axis) for factor in rotation)
+    x = cosine * (x + (tangent.conj() if axis else tangent) * jnp.flip(x, axis))
+    stays = 1 - x.shape[axis] % 2
+    first, second, rest = jnp.split(x, [stays, stays + 1], axis)
+    return jnp.concatenate([first, rest, second], axis)
+
+
+def _sweep(
+    x: Array, measure: Callable[[Array], Pair], turn: Callable[[Array, Pair, Array], Array]
+) -> tuple[Array, Array, Array]:
+    """`x` once it has settled, the product of the rotations, and the diagonal that is left.
+
+    `measure` gives the diagonal and the couplings. They are part of the loop's state, or XLA would
+    compute them again for each use.
+    """
+    n = len(x)
+    State = tuple[Array, Array, Pair, Array, Array]
+
+    def step(state: State) -> State:
+        x, turns, (diagonal, coupling), quiet, rounds = state
+        rotation = _rotation(diagonal, coupling)
+        x, quiet = (
+            turn(x, rotation, diagonal),
+            jnp.where(_is_settled(diagonal, coupling), quiet + 1, 0),
+        )
+        return x, _turned(turns, rotation), measure(x), quiet, rounds + 1
+
+    def unfinished(state: State) -> Array:
+        return (state[3] < n - 1 + n % 2) & (state[4] < _MAX_SWEEPS * n)
+
+    identity = jnp.broadcast_to(jnp.eye(n, dtype=x.dtype)[..., None], (n, n, x.shape[-1]))
+    start = x, identity, measure(x), jnp.int32(0), jnp.int32(0)
+    x, turns, (diagonal, _), _, _ = lax.while_loop(unfinished, step, start)
+    return x, turns, diagonal
+
+
+def _is_settled(diagonal: Array, coupling: Array) -> Array:
+    half, eps = len(diagonal) // 2, epsilon(diagonal.dtype)
+    sizes = jnp.sqrt(jnp.abs(diagonal[:half])) * jnp.sqrt(jnp.abs(diagonal[::-1][:half]))
+    excess = _total((jnp.abs(coupling[:half]) - _SETTLED * eps * sizes)[None], jnp.maximum)
+    return jnp.max(excess) <= jnp.finfo(diagonal.dtype).tiny / eps
+
+
+def _scaled(matrices: Array) -> tuple[Array, Array]:
+    x = lax.optimization_barrier(matrices.T)
+    scale = power_of_two(_total(_total(jnp.abs(x), jnp.maximum)[None], jnp.maximum))
+    return x * (1 / scale), scale
+
+
+def _descending(values: Array, *matrices: Array) -> list[Array]:
+    """All in the order of the values, and as the caller indexes them."""
+    index = np.arange(len(values), dtype=np.int32)[:, None]
+    ahead = (values > values[:, None]) | ((values == values[:, None]) & (index < index[:, None]))
+    rank = lax.optimization_barrier(_total(ahead.astype(jnp.int32)))
+
+    def in_order(x: Array) -> Array:
+        terms = (jnp.where((rank[i] == index)[:, None], x[i], 0) for i in range(len(x)))
+        return lax.optimization_barrier(functools.reduce(jnp.add, terms)).T
+
+    return [in_order(values[:, None])[:, 0], *map(in_order, matrices)]
 
 
 def jacobi_eigh(matrices: Array) -> tuple[Array, Array]:
-    """Ascending eigenvalues `(batch, n)` and eigenvectors `(batch, n, n)` of Hermitian input."""
-    n, dtype = matrices.shape[-1], matrices.dtype
-    places = list(itertools.product(range(n), repeat=2))
-    upper = {(i, j): matrices[:, i, j] for i, j in places if i <= j}
-    scale = power_of_two(sum((jnp.abs(x) for x in upper.values()), jnp.abs(upper[0, 0])))
-    upper = {(i, j): (x.real if i == j else x) / scale for (i, j), x in upper.items()}
-    turns = {(i, j): jnp.full_like(scale, i == j, dtype) for i, j in places}
+    """Descending eigenvalues `(batch, n)` and eigenvectors `(batch, n, n)` of Hermitian input."""
+    identity = np.eye(matrices.shape[-1], dtype=bool)[..., None]
 
-    # A round-robin tournament: each round turns disjoint pairs, then all move on by one seat.
-    # With an even n, index 0 keeps its seat; with an odd n, whoever is there sits out.
-    moving = list(range(1 - n % 2, n))
-    seat = [0] * (1 - n % 2) + moving[1:] + moving[:1]
-    pairs = [(p, n - 1 + n % 2 - p) for p in range(n % 2, (n + 1) // 2)]
+    def measure(x: Array) -> Pair:
+        across = _total(jnp.where(identity[::-1], x, 0))
+        return _total(jnp.where(identity, x.real, 0)), (across.conj() + across[::-1]) / 2
 
-    def one_round(state: State) -> State:
-        upper, turns = dict(state[0]), dict(state[1])
-        for p, q in pairs:
-            _rotate(upper, turns, p, q, n)
-        upper = {(i, j): _entry(upper, seat[i], seat[j]) for i, j in upper}
-        return upper, {(i, j): turns[i, seat[j]] for i, j in turns}, state[2] + 1
-
-    def unfinished(state: State) -> Array:
-        outside = sum(jnp.abs(x) for (i, j), x in state[0].items() if i != j)
-        return batch_max(jnp.max(outside) > epsilon(dtype) / 2) & (state[2] < _MAX_SWEEPS * n)
-
-    upper, turns, _ = lax.while_loop(unfinished, one_round, (upper, turns, jnp.int32(0)))
-    values = [upper[i, i] * scale for i in range(n)]
-    ahead = [
-        [values[j] <= values[i] if j < i else values[j] < values[i] for j in range(n)]
-        for i in range(n)
-    ]
-    ranks = [sum(flags, jnp.int32(0)) for flags in ahead]
-
-    def in_order(row: list[Array]) -> Array:
-        terms = [
-            jnp.where(ranks[i][:, None] == jnp.arange(n), row[i][:, None], 0) for i in range(n)
-        ]
-        return sum(terms[1:], terms[0])
-
-    vectors = [in_order([turns[i, j] for j in range(n)]) for i in range(n)]
-    return in_order(values), jnp.stack(vectors, axis=1)
+    x, scale = _scaled(matrices)
+    _, turns, diagonal = _sweep(x, measure, lambda x, by, _: _turned(_turned(x, by), by, axis=1))
+    values, vectors = _descending(diagonal * scale, turns)
+    return values, vectors
 
 
-def _entry(upper: Entries, i: int, j: int) -> Array:
-    return upper[i, j] if i <= j else upper[j, i].conj()
+def jacobi_svd(matrices: Array) -> tuple[Array, Array, Array]:
+    """U, descending singular values and V of tall input, by making the columns orthogonal."""
+    (x, scale), info = _scaled(matrices), jnp.finfo(matrices.dtype)
+    # A column that vanishes starts afresh from this noise, which then completes U.
+    faint = float(info.tiny) ** 0.5 / float(info.eps) ** 0.75
+    noise = faint * random_block(jnp.uint32(0), (len(x), x.shape[1]), x.dtype)[..., None]
 
+    def measure(x: Array) -> Pair:
+        squares = _total((x * x.conj()).real)
+        return squares, _total(x.conj() * x[::-1])
 
-def _rotate(upper: Entries, turns: Entries, p: int, q: int, n: int) -> None:
-    """Turn columns p < q by the smaller angle that makes entry (p, q) zero."""
-    coupling, half_gap = upper[p, q], (upper[q, q] - upper[p, p]) / 2
-    radius = jnp.sqrt(half_gap**2 + (coupling * coupling.conj()).real)
-    reach = jnp.abs(half_gap) + radius + epsilon(coupling.dtype) ** 2
-    tangent = coupling * (jnp.where(half_gap < 0, -1, 1) / reach)
-    cosine = lax.rsqrt(1 + (tangent * tangent.conj()).real)
-    sine, shift = cosine * tangent, (tangent.conj() * coupling).real
+    def turn(x: Array, rotation: Pair, squares: Array) -> Array:
+        gone = squares < (faint / 1000) ** 2
+        return _turned(jnp.where(gone[:, None], noise, x), rotation)
 
-    def turn(x: Array, y: Array) -> tuple[Array, Array]:
-        return cosine * x - sine.conj() * y, sine * x + cosine * y
-
-    upper[p, p], upper[q, q] = upper[p, p] - shift, upper[q, q] + shift
-    upper[p, q] = jnp.zeros_like(coupling)
-    for i in range(n):
-        turns[i, p], turns[i, q] = turn(turns[i, p], turns[i, q])
-        if i not in (p, q):
-            for j, x in zip((p, q), turn(_entry(upper, i, p), _entry(upper, i, q)), strict=True):
-                upper[min(i, j), max(i, j)] = x if i < j else x.conj()
+    x, turns, squares = _sweep(x, measure, turn)
+    lengths = jnp.sqrt(squares)
+    values, left, right = _descending(lengths, x * (1 / lengths)[:, None], turns)
+    return left, jnp.where(values > 4 * faint, values, 0) * scale.T, right

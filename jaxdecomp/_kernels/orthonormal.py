@@ -4,9 +4,10 @@ It needs only products and a small Cholesky factor, so it batches on every devic
 sharded block one small all-reduce per product.
 """
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from jaxdecomp._jax.control import repeat
 from jaxdecomp._kernels.full import cholesky
@@ -18,9 +19,9 @@ _MAX_PASSES = 16
 
 
 def orthonormalize(
-    block: Array, seed: Array, basis: Array | None = None, filled: ArrayLike = 0
+    block: Array, seed: Array, project: Callable[[Array], Array] | None = None
 ) -> Array:
-    """Orthonormal columns that span `block` outside the first `filled` columns of `basis`.
+    """Orthonormal columns that span `block`, less whatever `project` takes out.
 
     The result always has full rank. Each pass after the first adds noise below the rounding error,
     and where the block has lost rank the next passes magnify that into fresh random directions.
@@ -34,9 +35,7 @@ def orthonormalize(
         block, passes, rough = state
         stirred = block + eps / 8 * random_block(fold(seed, passes), (rows, width), block.dtype)
         block = jnp.where(rough & (passes > 0), stirred, block)
-        if basis is not None and basis.shape[1] > width:
-            in_use = jnp.arange(basis.shape[1])[:, None] < filled
-            block = block - matmul(basis, jnp.where(in_use, inner(basis, block), 0))
+        block = project(block) if project else block
         gram = inner(block, block)
         # A pass over nearly orthonormal columns leaves them orthonormal to rounding.
         rough = jnp.sum(jnp.abs(gram - identity) ** 2) > 0.25
@@ -57,6 +56,8 @@ def _inverse_factor(gram: Array) -> Array:
     That spares a triangular solve, a second library call that wakes BLAS threads on a CPU.
     """
     width = len(gram)
+    if width == 1:
+        return reciprocal(jnp.sqrt(gram.real)).astype(gram.dtype)
     identity = jnp.eye(width, dtype=gram.dtype)
     bordered = jnp.block([[gram, identity], [identity, identity / epsilon(gram.dtype) ** 2]])
     return cholesky(bordered)[width:, :width]

@@ -35,7 +35,7 @@ def column_maxima(a: Array) -> Array:
 
 def real_diagonal(a: Array) -> Array:
     """By a masked sum, which fuses. `jnp.diagonal` gathers, and its gradient scatters."""
-    return jnp.sum(jnp.where(jnp.eye(len(a), dtype=bool), a.real, 0), axis=1)
+    return column_sums(jnp.where(jnp.eye(len(a), dtype=bool), a.real, 0))
 
 
 def _widened(x: Array, axis: int, terms: int, outputs: tuple[int, int]) -> Array:
@@ -62,6 +62,8 @@ def adjoint(a: Array) -> Array:
 def inner(a: Array, b: Array) -> Array:
     """aᴴ b for two matrices, without a transposed copy of the wider one."""
     rows, columns = a.shape[1], b.shape[1]
+    if rows == columns == 1:
+        return column_sums(a.conj() * b)[None]
     if rows > columns:
         # XLA transposes the left factor. The barrier stops it from swapping the two back.
         return adjoint(lax.optimization_barrier(inner(b, a)))
@@ -86,3 +88,20 @@ def column_dots(a: Array, b: Array) -> Array:
 
 def column_norms(a: Array) -> Array:
     return jnp.sqrt(column_dots(a, a))
+
+
+def along_rows(rows: Array, block: Array) -> Array:
+    """Qᴴ block, for a basis Q that is stored as its transpose."""
+    if block.shape[1] == 1:  # XLA's product with one column is slow
+        return jnp.sum(rows.conj() * block.T, axis=1, keepdims=True)
+    return lax.optimization_barrier(matmul(rows.conj(), lax.optimization_barrier(block)))
+
+
+def from_rows(rows: Array, weights: Array) -> Array:
+    """Q weights. The barriers keep the product plain, the one form that XLA is fast at."""
+    return lax.optimization_barrier(matmul(lax.optimization_barrier(weights.T), rows)).T
+
+
+def outside_rows(rows: Array, block: Array) -> Array:
+    """`project_out`, for a basis that is stored as its transpose."""
+    return block - from_rows(rows, along_rows(rows, block))

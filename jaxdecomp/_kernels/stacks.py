@@ -7,7 +7,6 @@ is given more matrices than JAX leaves unsplit.
 
 import functools
 import math
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -22,9 +21,6 @@ Call = Callable[[Array], Any]
 
 _MAY_DEADLOCK = jax.__version_info__ < (0, 11, 1)
 _UNSPLIT_COST = 200_000
-# Each loop over a part of the batch has a thread of its own, if it is worth this much.
-_LANE_COST = 2_000_000
-_MAX_LANES = min(os.cpu_count() or 1, 8)
 
 
 def on_whole_batch(call: Call) -> Call:
@@ -43,33 +39,31 @@ def on_whole_batch(call: Call) -> Call:
 
 def library_call(call: Call, stack: Array, cost: int) -> Any:
     """`call(stack)`, where JAX reckons with `cost` operations for each matrix."""
-    unsplit = math.ceil(_UNSPLIT_COST / max(cost, 1))
-    if len(stack) <= unsplit:
+    if not _MAY_DEADLOCK:
+        return call(stack)
+    return in_chunks(call, stack, math.ceil(_UNSPLIT_COST / max(cost, 1)))
+
+
+def in_chunks(call: Call, stack: Array, chunk: int) -> Any:
+    """`call(stack)`. A CPU takes at most `chunk` matrices at a time."""
+    if len(stack) <= chunk:
         return call(stack)
 
-    def in_lanes(stack: Array, lanes: int) -> Any:
-        def lane(part: Array) -> Any:
-            if not _MAY_DEADLOCK:
-                return call(part)
-            steps = math.ceil(len(part) / unsplit)
-            return _in_parts(lambda chunks: _joined(lax.map(call, chunks)), part, steps)
-
-        def side_by_side(parts: Array) -> Any:
-            return jax.tree.map(lambda *x: jnp.concatenate(x), *map(lane, parts))
-
-        return _in_parts(side_by_side, stack, lanes)
+    def looped(part: Array) -> Any:
+        steps = math.ceil(len(part) / chunk)
+        return _in_parts(lambda chunks: _joined(lax.map(call, chunks)), part, steps)
 
     def on_cpu(stack: Array) -> Any:
         mesh = jax.typeof(stack).sharding.mesh
         devices = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
         if devices == 1:
-            return in_lanes(stack, min(_MAX_LANES, len(stack), len(stack) * cost // _LANE_COST + 1))
+            return looped(stack)
         # A loop over a sharded batch would gather it, so each device loops over its own share.
         shares = jax.NamedSharding(mesh, jax.P(mesh.auto_axes))
 
         def shared(parts: Array) -> Any:
             parts = lax.with_sharding_constraint(parts, shares)
-            found = jax.vmap(functools.partial(in_lanes, lanes=1))(parts)
+            found = jax.vmap(looped)(parts)
             return _joined(lax.with_sharding_constraint(found, shares))
 
         return _in_parts(shared, stack, devices)

@@ -166,10 +166,13 @@ class HermitianPart(Operator):
         return self.base.dtype
 
     def matmul(self, block: Array) -> Array:
-        forward = self.base.matmul(block)
+        first, second = self.base.matmul, self.base.rmatmul
+        if self.base.storage == "array" and block.shape[1] == 1:  # a row times an array is faster
+            first, second = second, first
+        forward = first(block)
 
         def average() -> Array:
-            return (forward + self.base.rmatmul(block)) / 2
+            return (forward + second(block)) / 2
 
         return average() if self.skewed is None else when(self.skewed, average, forward)
 

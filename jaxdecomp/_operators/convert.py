@@ -20,7 +20,7 @@ _MAX_INDEX = 2_000_000_000
 
 def working_dtype(dtype: np.dtype) -> np.dtype:
     """At least float32, and as wide as the input where JAX allows it."""
-    if jnp.issubdtype(dtype, jnp.complexfloating):
+    if dtype.kind == "c":
         wanted = np.complex128 if dtype.itemsize > 8 else np.complex64
         return jax.dtypes.canonicalize_dtype(wanted)
     return jax.dtypes.canonicalize_dtype(np.float64 if dtype.itemsize > 4 else np.float32)
@@ -65,6 +65,8 @@ def as_numbers(x: Any) -> Array | np.ndarray:
 
 def as_array(x: Any) -> Array:
     """`x` on the device, in its working dtype."""
+    if isinstance(x, Array) and x.dtype == working_dtype(x.dtype) and not x.weak_type:
+        return x
     numbers = as_numbers(x)
     # Cast on the host: with x64 off, JAX would wrap int64 around to int32 on the way.
     with np.errstate(over="ignore"):

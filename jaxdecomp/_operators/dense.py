@@ -1,6 +1,7 @@
 """Operators that hold every entry."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, ClassVar
 
 import jax
@@ -11,11 +12,25 @@ from jax import Array, lax
 from jaxdecomp._jax.control import batch_max
 from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._jax.rules import with_tangent
-from jaxdecomp._kernels.products import adjoint, inner, matmul
+from jaxdecomp._kernels.products import adjoint, from_rows, inner, matmul
 from jaxdecomp._operators.base import Operator, Scaled
 
-_SLAB_LENGTH = 1024
-_PANEL_WIDTH = 96
+_SLAB_LENGTH = 2048
+_PANEL_WIDTH = 192
+# From this size on, XLA can take ten times as long to multiply one column as to multiply four.
+_PADDED_FROM = 64
+
+
+def _times(matrix: Array, block: Array) -> Array:
+    if block.shape[1] == 1 and min(matrix.shape) >= _PADDED_FROM and not jnp.iscomplexobj(matrix):
+        return matmul(matrix, jnp.pad(block, ((0, 0), (0, 3))))[:, :1]
+    return matmul(matrix, block)
+
+
+def _adjoint_times(matrix: Array, block: Array) -> Array:
+    if 8 * block.shape[1] > matrix.shape[1]:
+        return inner(matrix, block)
+    return from_rows(matrix, block.conj()).conj()
 
 
 @pytree
@@ -44,10 +59,10 @@ class Dense(Operator):
         return self.spread
 
     def matmul(self, block: Array) -> Array:
-        return matmul(self.entries(), block)
+        return _times(self.entries(), block)
 
     def rmatmul(self, block: Array) -> Array:
-        return inner(self.entries(), block)
+        return _adjoint_times(self.entries(), block)
 
     def prepared(self, adjoint: bool = True) -> "Dense":
         return Dense(self.entries(), spread=self.spread)
@@ -79,10 +94,10 @@ class _Shifted(Dense):
         return self.matrix - self.shift * jnp.eye(len(self.matrix), dtype=self.dtype)
 
     def matmul(self, block: Array) -> Array:
-        return self._product(matmul, block)
+        return self._product(_times, block)
 
     def rmatmul(self, block: Array) -> Array:
-        return self._product(inner, block)
+        return self._product(_adjoint_times, block)
 
     def _product(self, multiply: Callable[[Array, Array], Array], block: Array) -> Array:
         return lax.cond(
@@ -127,17 +142,17 @@ def _gram_matrix(operator: Scaled, in_slabs: bool) -> Array:
     length, width = operator.shape
     if not in_slabs or length < 2 * _SLAB_LENGTH:
         return _whole_gram(operator)
-    count = min(max(width // _PANEL_WIDTH, 1), 8)
+    count = min(max(width // _PANEL_WIDTH, 1), 3)
+    edges = [width * i // count for i in range(count + 1)]
 
-    def lower_blocks(slab: Scaled) -> list[list[Array]]:
-        panels = jnp.array_split(slab.entries(), count, axis=1)
-        return [[inner(panels[i], panels[j]) for j in range(i + 1)] for i in range(count)]
+    def lower_panels(slab: Scaled) -> list[Array]:
+        entries = lax.optimization_barrier(slab.entries())
+        rows = lax.optimization_barrier(adjoint(entries))
+        return [matmul(rows[first:], entries[:, first:end]) for first, end in pairwise(edges)]
 
-    lower = sum_over_slabs(lower_blocks, operator, length, int(operator.flipped), _SLAB_LENGTH)
-    indices = range(count)
-    return jnp.block(
-        [[lower[i][j] if j <= i else adjoint(lower[j][i]) for j in indices] for i in indices]
-    )
+    panels = sum_over_slabs(lower_panels, operator, length, int(operator.flipped), _SLAB_LENGTH)
+    lower = jnp.hstack([jnp.pad(x, ((width - len(x), 0), (0, 0))) for x in panels])
+    return jnp.where(jnp.tri(width, dtype=bool), lower, adjoint(lower))
 
 
 def _whole_gram(operator: Scaled) -> Array:

@@ -8,8 +8,9 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from jaxdecomp._jax.control import stored
 from jaxdecomp._jax.manual import as_varying, varying_axes
 from jaxdecomp._jax.program import Program, trace
 from jaxdecomp._jax.pytree import pytree, static
@@ -96,7 +97,11 @@ class Function(Operator):
         pieces = zip(source.split(block), source.leaves, strict=True)
         leaves = [piece.astype(leaf.dtype) for piece, leaf in pieces]
         with jax.default_matmul_precision("highest"):
-            images = jax.vmap(apply, in_axes=-1, out_axes=-1)(leaves)
+            if self.forward.fills_a_cpu and jax.default_backend() == "cpu":
+                images = stored(lambda: lax.map(apply, [jnp.moveaxis(x, -1, 0) for x in leaves]))
+                images = [jnp.moveaxis(x, 0, -1) for x in images]
+            else:
+                images = jax.vmap(apply, in_axes=-1, out_axes=-1)(leaves)
         return target.join([image.astype(self.dtype) for image in images])
 
     def unflatten(self, block: Array, axis: int) -> Any:

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from jaxdecomp._api.options import check_k, check_method, make_settings, start_from_rows
+from jaxdecomp._api.options import check_k, check_method, make_settings, start_from_rows, use_of
 from jaxdecomp._failure import Info, rescaled
 from jaxdecomp._jax.transforms import compiled, is_traced, over_batch
 from jaxdecomp._kernels.products import adjoint, column_norms, inner, matmul, real_diagonal
@@ -107,7 +107,9 @@ def pca(
 
     def fit_with(count: int | None) -> PCAResult:
         target = Target(check_k(count, operator.shape))
-        solver = choose(kind, operator, target, method, warm=init is not None, left_wanted=False)
+        solver = choose(
+            kind, operator, target, method, start=use_of(init, max_iter, strict), left_wanted=False
+        )
         program = partial(fit, target=target, recipe=recipe)
         model = run(program, source, rows, settings, solver=solver, strict=strict)
         return dataclasses.replace(model, feature_names=names)

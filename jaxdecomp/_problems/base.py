@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
 import jax
@@ -22,6 +22,8 @@ from jaxdecomp._subspace.runs import Resolution
 from jaxdecomp._subspace.subspace import Subspace
 
 Which = Literal["largest", "smallest", "magnitude"]
+# For each side, a function that takes a basis out of a block.
+Projectors = Sequence[Callable[[Array], Array] | None]
 Point = TypeVar("Point")
 _SIZE_PROBES = 7
 
@@ -143,8 +145,8 @@ class Problem(abc.ABC):
         """The products that `Ritz` holds."""
 
     @abc.abstractmethod
-    def extend(self, basis: Sides, filled: Array, block: Array, seed: Array) -> tuple[Sides, Sides]:
-        """The vectors that `block` adds to the first `filled` columns, and their images."""
+    def extend(self, outside: Projectors, block: Array, seed: Array) -> tuple[Sides, Sides]:
+        """The vectors that `block` adds to a basis, and their images."""
 
     @abc.abstractmethod
     def decompose(self, matrix: Array) -> tuple[Array, Sides]:

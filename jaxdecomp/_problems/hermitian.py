@@ -16,6 +16,7 @@ from jaxdecomp._problems.base import (
     Outside,
     Pairs,
     Problem,
+    Projectors,
     Settings,
     Target,
     hermitian_solve,
@@ -49,14 +50,14 @@ class Hermitian(Problem):
     def images(self, vectors: Sides) -> Sides:
         return (self.operator.matmul(vectors[0]),)
 
-    def extend(self, basis: Sides, filled: Array, block: Array, seed: Array) -> tuple[Sides, Sides]:
+    def extend(self, outside: Projectors, block: Array, seed: Array) -> tuple[Sides, Sides]:
         """A step of block Lanczos, with full reorthogonalisation."""
-        vectors = (orthonormalize(block, seed, basis[0], filled),)
+        vectors = (orthonormalize(block, seed, outside[0]),)
         return vectors, self.images(vectors)
 
     def decompose(self, matrix: Array) -> tuple[Array, Sides]:
         values, vectors = full_eigh(matrix)
-        return values[::-1], (vectors[:, ::-1],)
+        return values, (vectors,)
 
     def gap(self, pairs: Pairs, bars: Array, nearest: Array | slice) -> Gap:
         """±(bar − A) outside the kept vectors, over the pair's size; along them, about 1."""

@@ -7,7 +7,8 @@ from jax import Array, lax
 
 from jaxdecomp._jax.control import batch_max
 from jaxdecomp._jax.pytree import pytree
-from jaxdecomp._jax.rules import Along, vanishing, with_tangent
+from jaxdecomp._jax.rules import Along, latent, with_tangent
+from jaxdecomp._kernels.diagonal import inverted, scaled
 from jaxdecomp._kernels.full import full_svd
 from jaxdecomp._kernels.orthonormal import orthonormalize
 from jaxdecomp._kernels.products import adjoint, inner, matmul, project_out
@@ -20,15 +21,16 @@ from jaxdecomp._problems.base import (
     Outside,
     Pairs,
     Problem,
+    Projectors,
     Settings,
     Target,
     hermitian_solve,
 )
 from jaxdecomp._rounding import NULL, Sides
-from jaxdecomp._subspace.runs import Resolution
 from jaxdecomp._subspace.subspace import Subspace
 
 Factors = tuple[Sides, Array]  # (V, U), and the core
+Output = tuple[Factors, Array | None]  # and the spill
 
 
 @pytree
@@ -66,11 +68,11 @@ class Singular(Problem):
         right, left = vectors
         return self.operator.rmatmul(left), self.operator.matmul(right)
 
-    def extend(self, basis: Sides, filled: Array, block: Array, seed: Array) -> tuple[Sides, Sides]:
+    def extend(self, outside: Projectors, block: Array, seed: Array) -> tuple[Sides, Sides]:
         """A step of block Golub–Kahan–Lanczos, with full reorthogonalisation."""
-        right = orthonormalize(block, fold(seed, 0), basis[0], filled)
+        right = orthonormalize(block, fold(seed, 0), outside[0])
         image = self.operator.matmul(right)
-        left = orthonormalize(image, fold(seed, 1), basis[1], filled)
+        left = orthonormalize(image, fold(seed, 1), outside[1])
         return (right, left), (self.operator.rmatmul(left), image)
 
     def decompose(self, matrix: Array) -> tuple[Array, Sides]:
@@ -101,31 +103,33 @@ class Singular(Problem):
         return Gap(apply, jnp.ones((), right.dtype), at)
 
     def subspace(self, pairs: Pairs, outside: Outside) -> Subspace:
-        def tangent(along: Along, output: Factors, problem: Singular, pairs: Pairs) -> Factors:
-            (right, left), _ = output
-            moved = along(lambda p, _: (p.source.rmatmul(left), p.source.matmul(right)))
-            return problem._tangent(pairs, outside, output, moved)
+        rows, columns = self.operator.shape
+
+        def tangent(along: Along, output: Output, problem: Singular, pairs: Pairs) -> Output:
+            ((right, left), _), spill = output
+            pushed = along(lambda moved, _: moved.source.matmul(right))
+            if problem.k == columns:
+                return _tangent_of_all(pairs, output, pushed)
+            pulled = along(lambda moved, _: moved.source.rmatmul(left))
+            return problem._tangent(pairs, outside, output[0], (pulled, pushed)), spill
 
         @with_tangent(tangent)
-        def factors(problem: Singular, pairs: Pairs) -> Factors:
+        def factors(problem: Singular, pairs: Pairs) -> Output:
             # A Rayleigh quotient that is rounding error may be negative.
-            core = jnp.diag(jnp.maximum(pairs.values, 0))
-            return pairs.vectors, core.astype(problem.operator.dtype)
+            core = jnp.diag(jnp.maximum(pairs.values, 0)).astype(problem.operator.dtype)
+            spill = jnp.zeros_like(pairs.vectors[1]) if rows > columns == problem.k else None
+            return (pairs.vectors, core), spill
 
+        (bases, core), spill = factors(self, self._with_exact_rows(pairs))
         return self.in_own_terms(
-            *factors(self, self._with_exact_rows(pairs)), self.resolution(pairs)
+            Subspace(bases, core, self.resolution(pairs), self.survey.scale, spill)
         )
 
-    def in_own_terms(self, bases: Sides, core: Array, resolution: Resolution) -> Subspace:
+    def in_own_terms(self, tall: Subspace) -> Subspace:
         """The subspace of the input, from that of its tall view."""
-        (right, left), spill = bases, None
-        if len(left) > len(right) == len(core):
-            image = self.source.matmul(right)
-            core = core + vanishing(inner(left, image) - core)
-            spill = vanishing(image - matmul(left, core))
-        if self.operator.flipped:
-            bases, core = bases[::-1], adjoint(core)
-        return Subspace(bases, core, resolution, self.survey.scale, spill)
+        if not self.operator.flipped:
+            return tall
+        return tall._replace(bases=tall.bases[::-1], core=adjoint(tall.core))
 
     def _with_exact_rows(self, pairs: Pairs) -> Pairs:
         """A solver's U has errors near eps in every row. Those of A V / S shrink with the row."""
@@ -147,8 +151,6 @@ class Singular(Problem):
         """
         (right, left), core = factors
         d_core = inner(left, moved[1])
-        if left.shape[0] == left.shape[1]:
-            return (jnp.zeros_like(right), jnp.zeros_like(left)), d_core
         Point = tuple[Singular, Pairs, Factors]
 
         # The terms in `norm` make the system invertible along the kept vectors too.
@@ -179,8 +181,6 @@ class Singular(Problem):
         (right, left), operator = pairs.vectors, self.operator.prepared()
         inverse = reciprocal(pairs.values, pairs.values > NULL * pairs.errors).astype(b.dtype)
         b, c = b * inverse, c * inverse
-        if right.shape[0] == right.shape[1]:
-            return jnp.zeros_like(c), b
         returned = project_out(right, operator.rmatmul(b)) * inverse
 
         # At a tie with a dropped triplet (u, v), only the direction (u, v) is singular. The least-
@@ -194,3 +194,24 @@ class Singular(Problem):
         _, (solutions, tied_parts) = found
         y = solutions[0] + tied_parts[1] / 4
         return y, b + project_out(left, operator.matmul(y - tied_parts[0] / 2)) * inverse
+
+
+def _tangent_of_all(pairs: Pairs, output: Output, pushed: Array) -> Output:
+    """With every triplet, V stays put and nothing is solved. For the spill R = A V − U S:
+
+    dS = Uᴴ dA V + dUᴴ R        dU = P_U dA V S⁺        dR = dA V − U dS − dU S
+    """
+    ((right, left), core), spill = output
+    d_core = inner(left, pushed)
+    if spill is None:
+        return ((jnp.zeros_like(right), jnp.zeros_like(left)), d_core), None
+    beside = pushed - matmul(left, d_core)
+    d_left = scaled(beside, inverted(core, pairs.values > NULL * pairs.errors))
+
+    def through_spill(point: Sides, d_left: Array) -> Sides:
+        turn = inner(d_left, point[1])
+        return turn, matmul(point[0], turn)
+
+    turn, lost = latent(through_spill, (left, spill), (core, spill), d_left)
+    d_spill = beside - lost - scaled(d_left, core)
+    return ((jnp.zeros_like(right), d_left), d_core + turn), d_spill

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdecomp._jax.rules import Along, unchanged, vanishing, with_tangent
+from jaxdecomp._kernels.diagonal import turned
 from jaxdecomp._kernels.products import inner
 from jaxdecomp._kernels.scaling import epsilon, reciprocal
 from jaxdecomp._operators.base import Operator
@@ -22,7 +23,7 @@ from jaxdecomp._quadrature.tridiagonal import tridiagonalize
 from jaxdecomp._rounding import TIED, generous_width
 from jaxdecomp._solvers.direct import Direct
 from jaxdecomp._subspace.runs import Runs
-from jaxdecomp._subspace.single import diagonalize, turned
+from jaxdecomp._subspace.single import diagonalize
 from jaxdecomp._subspace.subspace import Subspace
 
 

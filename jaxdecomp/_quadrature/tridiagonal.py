@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdecomp._jax.control import when
-from jaxdecomp._kernels.products import column_dots, column_norms, project_out
+from jaxdecomp._kernels.products import column_dots, column_norms, outside_rows
 from jaxdecomp._kernels.random import fold, random_block
 from jaxdecomp._kernels.scaling import reciprocal
 from jaxdecomp._problems.base import Problem
@@ -17,7 +17,7 @@ def tridiagonalize(problem: Problem, start: Array, steps: int) -> tuple[Array, A
     eps = problem.flat_rounding().eps
 
     def new_part(basis: Array, vector: Array) -> tuple[Array, Array]:
-        vector = project_out(basis, project_out(basis, vector))  # unfilled columns are zero
+        vector = outside_rows(basis, outside_rows(basis, vector))  # unfilled rows are zero
         length = column_norms(vector)[0]
         return vector * reciprocal(length).astype(vector.dtype), length
 
@@ -25,7 +25,7 @@ def tridiagonalize(problem: Problem, start: Array, steps: int) -> tuple[Array, A
 
     def step(state: State, index: Array) -> tuple[State, tuple[Array, Array]]:
         basis, vector = state
-        basis = lax.dynamic_update_slice_in_dim(basis, vector, index, 1)
+        basis = lax.dynamic_update_slice_in_dim(basis, vector.T, index, 0)
         image = operator.matmul(vector)
         following, beta = new_part(basis, image)
         # Only a step that cancels in full is a breakdown. One that is small beside ‖A‖ still
@@ -40,6 +40,6 @@ def tridiagonalize(problem: Problem, start: Array, steps: int) -> tuple[Array, A
         )
         return (basis, following), (column_dots(vector, image)[0], jnp.where(broke, 0, beta))
 
-    state = (jnp.zeros((len(start), steps), start.dtype), start)
+    state = (jnp.zeros((steps, len(start)), start.dtype), start)
     (basis, _), (alpha, beta) = lax.scan(step, state, jnp.arange(steps))
-    return alpha + problem.shift, beta[:-1], basis
+    return alpha + problem.shift, beta[:-1], basis.T

@@ -16,7 +16,7 @@ from jax import Array
 from jaxdecomp._kernels.conjugate_residual import conjugate_residual
 from jaxdecomp._kernels.products import project_out
 from jaxdecomp._kernels.random import random_block
-from jaxdecomp._problems.base import Pairs, Problem, Ritz
+from jaxdecomp._problems.base import Pairs, Problem
 
 # A probe's component along a missing vector is about 1/√n. It is below this share of that with
 # probability 0.8%, so two probes both overlook the vector less than once in 10,000 times.
@@ -24,11 +24,16 @@ _SHARE = 0.01
 _PROBES = 2
 
 
-def may_lack_values(problem: Problem, kept: Ritz, allowed: Array, block: int) -> Array:
-    """Whether a cold run could have missed a value. `allowed` is each wanted pair's residual."""
-    merit, k = problem.merit(kept.values), problem.k
-    rivals = problem.side(kept.values[k:]) != problem.side(kept.values[k - 1])
-    contested = jnp.any(rivals & (merit[k:] + kept.residual_norms[k:] > merit[k - 1]))
+def may_lack_values(
+    problem: Problem, values: Array, residuals: Array, allowed: Array, block: int
+) -> Array:
+    """Whether a cold run could have missed a value, given its Ritz values and their residuals.
+
+    `allowed` is what each wanted pair's residual may be.
+    """
+    merit, k = problem.merit(values), problem.k
+    rivals = problem.side(values[k:]) != problem.side(values[k - 1])
+    contested = jnp.any(rivals & (merit[k:] + residuals[k:] > merit[k - 1]))
     if block >= k:
         return contested
     # A cluster that fills the block may have more members, which would displace the last value.

@@ -4,6 +4,7 @@ The products are stored beside the basis, so residuals are measured and not infe
 recurrence, and any block may come next: a warm start, a filtered block or a missed direction.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -31,7 +32,14 @@ class Basis(NamedTuple):
 
     def extension(self, problem: Problem, filled: Array, block: Array, seed: Array) -> "Basis":
         """The part of `block` that is new to the first `filled` columns, with its products."""
-        vectors, images = problem.extend(self.vectors, filled, block, seed)
+        in_use = jnp.arange(self.ancestry.size)[:, None] < filled
+
+        def outside(basis: Array, x: Array) -> Array:
+            return x - matmul(basis, jnp.where(in_use, inner(basis, x), 0))
+
+        replaces = block.shape[1] == self.ancestry.size
+        projectors = [None if replaces else partial(outside, basis) for basis in self.vectors]
+        vectors, images = problem.extend(projectors, block, seed)
         return Basis(vectors, images, column_norms(images[0])[None])
 
     def store(self, columns: "Basis", position: Array | int) -> "Basis":
@@ -46,24 +54,36 @@ class Basis(NamedTuple):
 
         Also their ancestry, and the width of the spectrum that all the Ritz values span.
         """
-        in_use = jnp.arange(self.ancestry.size) < filled
-        core = jnp.where(in_use & in_use[:, None], inner(self.images[0], self.vectors[0]), 0)
-        # Idle columns get a value of their own, so that they mix with no other. It is of the core's
-        # size, to cost no digits, and not a round multiple of it, to tie with nothing.
-        spacer = 1.37 * jnp.max(column_norms(core))
-        core += jnp.diag(jnp.where(in_use, 0, jnp.where(spacer > 0, spacer, 1))).astype(core.dtype)
-
-        def polished(_: Array, pairs: tuple[Array, Sides]) -> tuple[Array, Sides]:
-            turns = polish(problem, core, pairs[1])
-            return quotients(core, turns), turns
-
-        values, turns = lax.fori_loop(0, batch_max(polishes), polished, problem.decompose(core))
-        idle = column_norms(jnp.where(in_use[:, None], 0, turns[0])) > 0.5
-        order = jnp.argsort(jnp.where(idle, jnp.inf, -problem.merit(values)))
-        chosen = jnp.append(order[:count], order[filled - 1])
-        turns = tuple(jnp.where(in_use[:, None], turn[:, chosen], 0) for turn in turns)
+        core = inner(self.images[0], self.vectors[0])
+        values, turns, width = small_pairs(problem, core, filled, count, polishes)
         vectors = tuple(map(matmul, self.vectors, turns))
         images = tuple(map(matmul, self.images, turns[::-1]))
         ancestry = column_norms(self.ancestry.T * jnp.abs(turns[-1]))
-        seen = jnp.where(idle, values[order[0]], values)
-        return Ritz(values[chosen], vectors, images).sharpened(), ancestry, jnp.ptp(seen)
+        return Ritz(values, vectors, images).sharpened(), ancestry, width
+
+
+def small_pairs(
+    problem: Problem, core: Array, filled: Array, count: int, polishes: Array | None = None
+) -> tuple[Array, Sides, Array]:
+    """Of the `filled` part of a projected matrix: the `count` most wanted pairs and the least
+    wanted one, and the width of its spectrum.
+    """
+    in_use = jnp.arange(len(core)) < filled
+    core = jnp.where(in_use & in_use[:, None], core, 0)
+    # Idle columns get a value of their own, so that they mix with no other. It is of the core's
+    # size, to cost no digits, and not a round multiple of it, to tie with nothing.
+    spacer = 1.37 * jnp.max(column_norms(core))
+    core += jnp.diag(jnp.where(in_use, 0, jnp.where(spacer > 0, spacer, 1))).astype(core.dtype)
+
+    def polished(_: Array, pairs: tuple[Array, Sides]) -> tuple[Array, Sides]:
+        turns = polish(problem, core, pairs[1])
+        return quotients(core, turns), turns
+
+    values, turns = problem.decompose(core)
+    if polishes is not None:
+        values, turns = lax.fori_loop(0, batch_max(polishes), polished, (values, turns))
+    idle = column_norms(jnp.where(in_use[:, None], 0, turns[0])) > 0.5
+    order = jnp.argsort(jnp.where(idle, jnp.inf, -problem.merit(values)))
+    chosen = jnp.append(order[:count], order[filled - 1])
+    turns = tuple(jnp.where(in_use[:, None], turn[:, chosen], 0) for turn in turns)
+    return values[chosen], turns, jnp.ptp(jnp.where(idle, values[order[0]], values))

@@ -194,7 +194,9 @@ class Krylov(Solver):
             floor=jnp.where(stalled, jnp.minimum(2 * state.floor, MAX_FLOOR), state.floor),
             excess=excess,
             doubtful=select(
-                state.active, may_lack_values(problem, kept, allowed, self.block), state.doubtful
+                state.active,
+                may_lack_values(problem, kept.values, residuals, allowed, self.block),
+                state.doubtful,
             ),
             active=active,
             cycle=cycle,

@@ -17,7 +17,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdecomp._jax.control import stored
 from jaxdecomp._jax.rules import Along, second_order, unchanged, vanishing, with_tangent
+from jaxdecomp._kernels.diagonal import scaled
 from jaxdecomp._kernels.products import (
     adjoint,
     column_maxima,
@@ -91,8 +93,8 @@ def _first_differences(
     f: Function, x: Array, errors: Array, parity: int = 0
 ) -> tuple[Array, Array]:
     """f[xᵢ, xⱼ], and whether the two nearly meet. With a `parity`, it is f[xᵢ, −xⱼ] instead."""
-    eps, height, jacobian = epsilon(x.dtype), f(x), jax.jacfwd(f)(x)
-    slope = jnp.sum(jnp.where(jnp.eye(len(x), dtype=bool), jacobian, 0), axis=1)
+    eps, height, jacobian = epsilon(x.dtype), *stored(lambda: (f(x), jax.jacfwd(f)(x)))
+    slope = column_sums(jnp.where(jnp.eye(len(x), dtype=bool), jacobian, 0))
     own = slope[:, None] - jacobian
     if parity:
         own = jnp.where(jnp.eye(len(x), dtype=bool), slope, own)
@@ -114,6 +116,12 @@ def _first_differences(
     quotient = rise * reciprocal(gap, ~close)
     value = lax.stop_gradient(jnp.where(smooth, trapezoid, quotient))
     return value + vanishing(jnp.where(close & smooth, trapezoid, quotient)), close
+
+
+def _fixed_differences(f: Function, curve: Curve, parity: int = 0) -> Array:
+    return stored(
+        lambda: lax.stop_gradient(_first_differences(f, curve.points, curve.errors, parity)[0])
+    )
 
 
 def _linear_heights(f: Function, fixed: Array, x: Array) -> Array:
@@ -200,17 +208,14 @@ def hermitian_function(curve: Curve, core: Array) -> Array:
 
     f, offset = curve.tamed(), vanishing(core)
     x, e = _split(curve, offset)
-    first = lax.stop_gradient(_first_differences(f, curve.points, curve.errors)[0])
+    first = _fixed_differences(f, curve)
     linear = first * e + _guard(e[0, 0])
     terms = vanishing(linear + second_order(beyond_linear, linear, curve, offset))
     return _on_diagonal(curve, f, x) + terms
 
 
 def _two_sided_linear(f: Function, curve: Curve, e: Array, parity: int) -> Array:
-    same, opposite = (
-        lax.stop_gradient(_first_differences(f, curve.points, curve.errors, p)[0])
-        for p in (0, parity)
-    )
+    same, opposite = _fixed_differences(f, curve), _fixed_differences(f, curve, parity)
     return same * hermitian_part(e) + opposite * (e - adjoint(e)) / 2
 
 
@@ -259,7 +264,7 @@ def two_sided_product(curve: Curve | None, bases: Sides, core: Array, spill: Arr
         bases, spill = (left.conj(), right.conj()), None if spill is None else spill.conj()
         return two_sided_product(curve, bases, core.T, spill).T
     middle = core if curve is None else _singular_function(curve, core)
-    long_factor = matmul(left.astype(middle.dtype), middle)
+    long_factor = scaled(left.astype(middle.dtype), middle)
     if spill is not None:
         long_factor += vanishing(spill) if curve is None else _spill_term(curve, core, spill)
     return matmul(long_factor, adjoint(right).astype(middle.dtype))

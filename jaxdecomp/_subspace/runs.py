@@ -17,7 +17,7 @@ from jax import Array
 from jaxdecomp._kernels.products import adjoint, column_maxima, column_norms, column_sums
 from jaxdecomp._kernels.products import real_diagonal as diagonal
 from jaxdecomp._kernels.scaling import epsilon, reciprocal
-from jaxdecomp._rounding import CROWDED, NULL, SPREAD_STEP, SPREAD_WIDTH, TIED, Sides
+from jaxdecomp._rounding import CROWDED, NEAR, NULL, SPREAD_STEP, SPREAD_WIDTH, TIED, Sides
 
 # A loss counts as smooth if |w f′ / f| is below the first, or if G is nowhere more than the second
 # times its diagonal.
@@ -33,6 +33,12 @@ class Resolution(NamedTuple):
     errors: Array
     side: Array  # +1 where the values fall from one to the next, and −1 where they rise
     following: Array  # the first dropped value, or NaN
+
+
+def has_near_ties(values: Array, errors: Array) -> Array:
+    """Whether a gap, or a value, is small enough for anything in this module to matter."""
+    near = jnp.abs(jnp.diff(values)) <= NEAR * jnp.maximum(errors[1:], errors[:-1])
+    return column_maxima(jnp.append(near, False) | (jnp.abs(values) <= CROWDED * errors))
 
 
 class Runs(NamedTuple):

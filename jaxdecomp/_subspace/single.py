@@ -5,35 +5,24 @@ inside the subspace, dTᵢⱼ / (λⱼ − λᵢ). `runs.py` says what stands in
 """
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdecomp._jax.control import batch_max
 from jaxdecomp._jax.rules import Along, vanishing, with_tangent
-from jaxdecomp._kernels.products import adjoint, hermitian_part, matmul, real_diagonal
+from jaxdecomp._kernels.diagonal import turned
+from jaxdecomp._kernels.products import adjoint, hermitian_part, real_diagonal
 from jaxdecomp._kernels.scaling import reciprocal
 from jaxdecomp._rounding import NULL, Sides
-from jaxdecomp._subspace.runs import Resolution, Runs, read_cotangents
+from jaxdecomp._subspace.runs import Resolution, Runs, has_near_ties, read_cotangents
 
 # The values, a turn for each side, and what the long side gains at zero singular values.
 Diagonal = tuple[Array, Sides, Array | None]
 Change = tuple[Array, Array | None]  # of the core and of the spill
-
-
-def turned(x: Array, turn: Array) -> Array:
-    """x · turn, for a `turn` that is the identity in value. Only its derivative costs a product."""
-    return _turned(turn, x)
-
-
-def _turned_tangent(along: Along, _: Array, turn: Array, x: Array) -> Array:
-    return turned(along(lambda _, x: x), turn) + along(lambda turn, _: matmul(x, turn))
-
-
-@with_tangent(_turned_tangent, transpose=lambda turn, cotangent: turned(cotangent, turn.T))
-def _turned(turn: Array, x: Array) -> Array:
-    return x
 
 
 def _turned_rows(turn: Array, x: Array) -> Array:
@@ -49,9 +38,6 @@ def diagonalize(
     With `spread`, tied values are moved apart while they are being differentiated.
     """
 
-    def runs_of(core: Array, resolution: Resolution) -> Runs:
-        return Runs.find(lax.stop_gradient(real_diagonal(core)), resolution, spread)
-
     def at_rest(core: Array, spill: Array | None, resolution: Resolution) -> Diagonal:
         turns = (jnp.eye(len(core), dtype=core.dtype),) * sides
         return real_diagonal(core), turns, None if spill is None else jnp.zeros_like(spill)
@@ -62,15 +48,24 @@ def diagonalize(
         values, turns, _ = output
         d_core, d_spill = along(lambda core, spill, _: (core, spill))
         change = _turned_rows(adjoint(turns[-1]), turned(d_core, turns[0]))
-        rates = _rates(runs_of(core, resolution), vanishing(values), resolution.errors)
-        d_values, spins, lift = _spin(sides)(rates, (change, d_spill))
+        spectrum = _Spectrum(lax.stop_gradient(real_diagonal(core)), vanishing(values), resolution)
+        d_values, spins, lift = _spin(sides, spread)(spectrum, (change, d_spill))
         return d_values, tuple(map(_turned_rows, turns, spins)), lift
 
     @with_tangent(tangent)
     def moved(core: Array, spill: Array | None, resolution: Resolution) -> Diagonal:
-        return runs_of(core, resolution).moved, *at_rest(core, spill, resolution)[1:]
+        values, turns, lift = at_rest(core, spill, resolution)
+        near = batch_max(has_near_ties(values, resolution.errors))
+        apart = lambda: Runs.find(values, resolution, spread).moved  # noqa: E731
+        return lax.cond(near, apart, lambda: values), turns, lift
 
     return with_tangent(tangent, differentiated=moved)(at_rest)(core, spill, resolution)
+
+
+class _Spectrum(NamedTuple):
+    values: Array  # without a derivative
+    motion: Array  # zero, with the values' derivative
+    resolution: Resolution
 
 
 class _Factors(NamedTuple):
@@ -87,8 +82,17 @@ class _Rates(NamedTuple):
     runs: Runs
 
 
-def _rates(runs: Runs, motion: Array, errors: Array) -> _Rates:
-    """`motion` is zero, with the values' derivative."""
+def _plain_factors(spectrum: _Spectrum) -> _Factors:
+    values = spectrum.values + spectrum.motion
+    gaps, sums = values - values[:, None], values + values[:, None]
+    return _Factors(
+        reciprocal(gaps, ~jnp.eye(len(values), dtype=bool)), reciprocal(sums), 0 * values
+    )
+
+
+def _rates(spectrum: _Spectrum, spread: bool) -> _Rates:
+    runs = Runs.find(lax.stop_gradient(spectrum.values), spectrum.resolution, spread)
+    motion, errors = spectrum.motion, spectrum.resolution.errors
     true, moved = runs.values + motion, runs.moved + motion
     null = jnp.abs(runs.values) <= NULL * errors
     both_null = null & null[:, None]
@@ -102,12 +106,12 @@ def _rates(runs: Runs, motion: Array, errors: Array) -> _Rates:
     fixed = runs.null & runs.together
     inverse_gaps = reciprocal(jnp.where(fixed, 0, moved_gaps))
     inverse_gaps += lax.stop_gradient(reciprocal(jnp.where(fixed, moved_gaps, 0)))
-    spread = _Factors(
+    at_moved = _Factors(
         inverse_gaps,
         jnp.where(both_null, reciprocal(runs.moved + runs.moved[:, None]), exact.apart),
         reciprocal(jnp.where(null, runs.moved, 0)),
     )
-    return _Rates(exact, spread, runs)
+    return _Rates(exact, at_moved, runs)
 
 
 def _apply(sides: int, factors: _Factors, change: Change) -> Diagonal:
@@ -119,19 +123,26 @@ def _apply(sides: int, factors: _Factors, change: Change) -> Diagonal:
     return real_diagonal(core), spins, lift
 
 
+def _apply_transposed(sides: int, factors: _Factors, cotangents: Diagonal) -> Change:
+    d_values, spins, lift = cotangents
+    # Only the skew part turns anything. The rest must not meet a factor as large as 1 / gap.
+    skew = tuple((s - adjoint(s)) / 2 for s in spins)
+    transpose = jax.linear_transpose(functools.partial(_apply, sides, factors), (spins[0], lift))
+    return transpose((d_values, skew, lift))[0]
+
+
 @functools.cache
-def _spin(sides: int):  # type: ignore[no-untyped-def]
+def _spin(sides: int, spread: bool) -> Callable[[_Spectrum, Change], Diagonal]:
     """From a change of the core to the tangents. Its transpose looks at what the loss asks for."""
 
     def forward(rates: _Rates, change: Change) -> Diagonal:
         # Values at zero move by so little that the rotations would swamp everything else.
-        alike = jnp.where(
-            rates.runs.together & ~rates.runs.null, rates.spread.alike, rates.exact.alike
-        )
+        moved = rates.runs.together & ~rates.runs.null
+        alike = jnp.where(moved, rates.spread.alike, rates.exact.alike)
         return _apply(sides, rates.exact._replace(alike=alike), change)
 
     def backward(rates: _Rates, cotangents: Diagonal) -> Change:
-        d_values, spins, lift = cotangents
+        d_values, spins, _ = cotangents
         reading = read_cotangents(rates.runs, *lax.stop_gradient((d_values, spins)))
         alike = jnp.where(reading.smooth, rates.spread.alike, rates.exact.alike)
         factors = _Factors(
@@ -139,12 +150,15 @@ def _spin(sides: int):  # type: ignore[no-untyped-def]
             jnp.where(reading.vanishes, rates.spread.apart, rates.exact.apart),
             jnp.where(reading.vanishes, rates.spread.lift, 0),
         )
-        transpose = jax.linear_transpose(
-            functools.partial(_apply, sides, factors), (spins[0], lift)
-        )
-        # Only the skew part turns anything. The rest must not meet a factor as large as 1 / gap.
-        skew = tuple((s - adjoint(s)) / 2 for s in spins)
-        ((core, spill),) = transpose((d_values, skew, lift))
+        core, spill = _apply_transposed(sides, factors, cotangents)
         return core + hermitian_part(sum(spins) * reading.inferred.astype(core.dtype)), spill
 
-    return with_tangent(lambda along, *_: along(forward), transpose=backward)(forward)
+    def either(careful: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda spectrum, linear: lax.cond(
+            batch_max(has_near_ties(spectrum.values, spectrum.resolution.errors)),
+            lambda: careful(_rates(spectrum, spread), linear),
+            lambda: plain(sides, _plain_factors(spectrum), linear),
+        )
+
+    spin, transpose = either(forward, _apply), either(backward, _apply_transposed)
+    return with_tangent(lambda along, *_: along(spin), transpose=transpose)(spin)

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from jax import Array
 
+from jaxdecomp._kernels.diagonal import turned
 from jaxdecomp._rounding import Sides
 from jaxdecomp._subspace.runs import Resolution
 from jaxdecomp._subspace.signs import phases
-from jaxdecomp._subspace.single import diagonalize, turned
+from jaxdecomp._subspace.single import diagonalize
 
 
 class Subspace(NamedTuple):

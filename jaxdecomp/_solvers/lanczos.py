@@ -1,0 +1,187 @@
+"""Plain thick-restart Lanczos, or Golub–Kahan: the quick way, which suffices for most matrices.
+
+`Krylov` stores every product, so that it can measure residuals and go on from any block. This loop
+trusts the recurrence instead, which halves the memory and most of the work beside the products. It
+measures its pairs once, at the end, and leaves any doubt to a fallback.
+"""
+
+import dataclasses
+from functools import partial
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdecomp._jax.control import batch_max, repeat
+from jaxdecomp._kernels.products import (
+    adjoint,
+    along_rows,
+    from_rows,
+    inner,
+    matmul,
+    outside_rows,
+)
+from jaxdecomp._kernels.random import fill_block, fold, random_block
+from jaxdecomp._problems.base import Pairs, Problem, Ritz
+from jaxdecomp._rounding import FLOOR, ONE_CHECK_FLOOR, Sides
+from jaxdecomp._solvers.audit import audit, may_lack_values
+from jaxdecomp._solvers.base import Solver
+from jaxdecomp._solvers.basis import small_pairs
+
+# The recurrence aims at this share of `tol`, and leaves the rest to rounding.
+_TOL_SHARE = 0.8
+
+
+class _Basis(NamedTuple):
+    rows: Sides  # the vectors, each contiguous in memory; unfilled ones are zero
+    core: Array
+    rest: Array  # the part of the last products that lies outside the basis
+
+
+class _State(NamedTuple):
+    basis: _Basis
+    values: Array
+    turns: Sides
+    residuals: Array  # by the recurrence
+    width: Array
+    excess: Array
+    # Common to the batch:
+    filled: Array
+    steps: Array  # blocks to add before the next test
+    total: Array  # blocks so far
+    cycle: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Lanczos(Solver):
+    """`keep` and `size` are multiples of `block`."""
+
+    block: int
+    keep: int  # columns that survive a restart
+    size: int
+    patience: int  # the most cycles
+    stride: int = 1  # the fewest steps between two tests, each of which decomposes the core
+    audited: bool = False  # settle a doubt about missed copies, instead of giving up
+    checked: bool = True  # false where the caller measures the residuals
+    refines: bool = False  # go on from `problem.start`, which must lead
+
+    def solve(self, problem: Problem) -> Pairs:
+        problem = dataclasses.replace(problem, operator=problem.operator.prepared())
+        cycles = jnp.minimum(problem.settings.max_iter, self.patience)
+
+        def unfinished(state: _State) -> Array:
+            has_room = (state.filled < self.size) | (state.cycle < cycles)
+            return problem.usable & (state.excess > 1) & has_room
+
+        state = repeat(unfinished, partial(self._advance, problem), self._first_state(problem))
+        return self._pairs(problem, state)
+
+    def _first_state(self, problem: Problem) -> _State:
+        dtype, seed, zero = problem.operator.dtype, problem.settings.seed(4), 0 * problem.shift
+        block = random_block(seed, (problem.lengths[0], self.block), dtype)
+        if self.refines and problem.start is not None:
+            block = fill_block(problem.start, self.block, seed)
+        rows = tuple(jnp.zeros((self.size, length), dtype) for length in problem.lengths)
+        core, none = jnp.zeros((self.size, self.size), dtype), jnp.zeros(self.keep + 1, zero.dtype)
+        first = min(self.keep // self.block + (0 if self.refines else 2), self.size // self.block)
+        return _State(
+            _Basis(rows, core, block),
+            values=none,
+            turns=(core[:, : self.keep + 1],) * len(rows),
+            residuals=none,
+            width=zero,
+            excess=1 / (problem.settings.tol + problem.flat_rounding().eps),
+            filled=jnp.int32(0),
+            steps=jnp.int32(first),
+            total=jnp.int32(0),
+            cycle=jnp.int32(1),
+        )
+
+    def _restarted(self, state: _State, basis: _Basis) -> _Basis:
+        padding = 0, self.size - self.keep
+        rows = tuple(
+            jnp.pad(from_rows(old, turn[:, : self.keep]).T, (padding, (0, 0)))
+            for old, turn in zip(basis.rows, state.turns, strict=True)
+        )
+        core = jnp.diag(jnp.pad(state.values[: self.keep], padding)).astype(basis.core.dtype)
+        return _Basis(rows, core, basis.rest)
+
+    def _step(self, problem: Problem, position: Array, basis: _Basis, seed: Array) -> _Basis:
+        projectors = [partial(outside_rows, rows) for rows in basis.rows]
+        vectors, images = problem.extend(projectors, basis.rest, seed)
+        rows = tuple(
+            lax.dynamic_update_slice_in_dim(old, new.T, position, 0)
+            for old, new in zip(basis.rows, vectors, strict=True)
+        )
+        column = along_rows(rows[-1], images[-1])
+        core = lax.dynamic_update_slice_in_dim(basis.core, column, position, 1)
+        if len(rows) == 1:
+            core = lax.dynamic_update_slice_in_dim(core, adjoint(column), position, 0)
+        return _Basis(rows, core, outside_rows(rows[0], images[0]))
+
+    def _advance(self, problem: Problem, state: _State) -> _State:
+        # A loop of no or one pass, since a branch would copy the basis.
+        full = (state.filled == self.size).astype(jnp.int32)
+        basis = lax.fori_loop(0, full, lambda _, basis: self._restarted(state, basis), state.basis)
+        start = jnp.where(full, self.keep, state.filled)
+        steps = jnp.minimum(state.steps, (self.size - start) // self.block)
+
+        def step(index: Array, basis: _Basis) -> _Basis:
+            seed = fold(problem.settings.seed(5), state.total + index)
+            return self._step(problem, start + index * self.block, basis, seed)
+
+        basis, filled = lax.fori_loop(0, steps, step, basis), start + steps * self.block
+        values, turns, width = small_pairs(problem, basis.core, filled, self.keep)
+        last = lax.dynamic_slice_in_dim(turns[-1], filled - self.block, self.block)
+        squares = jnp.sum(last.conj() * matmul(inner(basis.rest, basis.rest), last), axis=0)
+        residuals, width = jnp.sqrt(jnp.abs(squares)), jnp.maximum(width, state.width)
+        excess = jnp.max(residuals[: problem.k] / self._allowed(problem, values, width))
+        # Convergence speeds up as it goes, so aim at little more than half of the way.
+        rate = 1.6 * jnp.log(state.excess / excess) / steps.astype(excess.dtype)
+        needed = jnp.where(rate > 0, jnp.minimum(jnp.log(excess) / rate, self.size), self.size)
+        needed = jnp.maximum(jnp.where(excess > 1, jnp.ceil(needed), 0), self.stride)
+        counts = filled, batch_max(needed.astype(jnp.int32)), state.total + steps
+        return _State(basis, values, turns, residuals, width, excess, *counts, state.cycle + full)
+
+    def _allowed(self, problem: Problem, values: Array, width: Array) -> Array:
+        noise = problem.flat_rounding().eps * jnp.maximum(jnp.abs(values[0]), jnp.abs(values[-1]))
+        allowed = _TOL_SHARE * problem.tolerances(values[: problem.k], width) + noise / FLOOR
+        return jnp.maximum(allowed, jnp.finfo(values.dtype).tiny)
+
+    def _pairs(self, problem: Problem, state: _State) -> Pairs:
+        k, sides = problem.k, len(problem.lengths)
+        factors = zip(state.basis.rows, state.turns, strict=True)
+        vectors = tuple(from_rows(rows, turn[:, :k]) for rows, turn in factors)
+        values, residuals, met = state.values[:k], state.residuals[:k], state.excess <= 1
+        norm = jnp.max(jnp.abs(state.values))
+        rounding = problem.flat_rounding()._replace(level=norm, norm=norm)
+        allowed = self._allowed(problem, state.values, state.width) + FLOOR * rounding.eps * norm
+        complete = ~may_lack_values(problem, state.values, state.residuals, allowed, self.block)
+        if self.checked:
+            ritz = Ritz(values, vectors, problem.images(vectors)).sharpened()
+            ritz = ritz.take(jnp.argsort(-problem.merit(ritz.values, rounding.eps * norm)))
+            values, vectors = ritz[:2]
+            rounding = problem.refined(rounding._replace(level=0 * norm), values, vectors, values)
+            rounding = rounding._replace(level=jnp.where(rounding.measured, rounding.level, norm))
+            tolerances = problem.tolerances(values, state.width)
+            met = jnp.all(
+                rounding.excess(ritz.residuals, vectors, tolerances, ONE_CHECK_FLOOR) <= 1
+            )
+            residuals = ritz.residual_norms
+        pairs = Pairs(
+            values,
+            vectors,
+            residuals,
+            problem.errors(rounding, values, vectors),
+            following=state.values[k],
+            rounding=rounding,
+            converged=met & complete,
+            leading=jnp.full(k, met & complete),
+            matvecs=sides * (state.total * self.block + k * self.checked),
+            cycles=state.cycle,
+        )
+        if not self.audited:
+            return pairs
+        margin, needed = allowed[-1] + FLOOR * pairs.errors[-1], met & ~complete
+        cleared, _, matvecs = audit(problem, pairs, margin, needed, problem.settings.seed(6))
+        return pairs._replace(converged=met & cleared, matvecs=pairs.matvecs + matvecs)
