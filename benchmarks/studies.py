@@ -12,6 +12,9 @@ from benchmarks import peers
 from benchmarks.harness import jitted, say, seconds, timed
 from benchmarks.matrices import Draw, label
 from jaxdecomp._operators.convert import as_operator
+from jaxdecomp._problems.base import Target
+from jaxdecomp._problems.hermitian import Hermitian
+from jaxdecomp._solvers.choose import choose
 
 
 def _seconds(function, *arguments) -> float:
@@ -56,24 +59,28 @@ def warm_start(draw: Draw) -> str:
         parts.append(f"{cold / warm:.2f}× as fast as a cold one for k={k}")
     return (
         "**Warm start.** After a random change of 0.1% to the transformer weight, `svd` from "
-        f"`init` is {', and '.join(parts)}. That includes the search for an overtaken value."
+        f"`init` is {', and '.join(parts)}."
     )
 
 
 def memory(draw: Draw) -> str:
     field, parts = draw.normal(draw.size(1_000_000)), []
 
-    def top(field, k):
-        return tuple(jd.eigh(jd.operator(lambda v: field * v, field), k))
+    def top(field, k, eager):
+        operator = jd.operator(lambda v: field * v, field)
+        solver = choose(Hermitian, operator, Target(k))
+        return tuple(jd.eigh(operator, k, method=solver.without_fallbacks() if eager else solver))
 
     for k in (1, 8):
-        parts.append(f"{_planned_bytes(partial(top, k=k), field) / field.nbytes:.0f} for k={k}")
+        sizes = (_planned_bytes(partial(top, k=k, eager=eager), field) for eager in (True, False))
+        eager, whole = (size / field.nbytes for size in sizes)
+        parts.append(f"for k={k}, {eager:.0f} in an eager call and {whole:.0f} under `jit`")
     graphs = [draw.neighbour_laplacian(n) for n in (50_000, 500_000)]
     smallest = partial(jd.eigh, k=10, which="smallest")
     small, large = (_planned_bytes(smallest, as_operator(a)) / a.nnz for a in graphs)
     return (
-        f"**Memory,** as XLA plans it under `jit`. `eigh` of a function takes this many vectors: "
-        f"{', and '.join(parts)}. The 10 smallest of a neighbour graph take {small:.0f} bytes per "
+        f"**Memory,** as XLA plans it. `eigh` of a function takes this many vectors: "
+        f"{'; '.join(parts)}. The 10 smallest of a neighbour graph take {small:.0f} bytes per "
         f"stored entry at 50,000 nodes, and {large:.0f} at 500,000."
     )
 

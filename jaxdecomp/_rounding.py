@@ -39,8 +39,6 @@ ONE_CHECK_FLOOR = 20.0
 TIED = 1.0
 CROWDED = 4.0
 NULL = 2.0
-# Beyond this, dividing a rounding error by the gap costs a gradient less than 1e-3.
-NEAR = 500.0
 # The same for a spread of data, which whitening would magnify. Centring adds its own rounding.
 NULL_IN_DATA = 8.0
 # A column whose deviation is within this many roundings of its mean is constant.
@@ -73,6 +71,11 @@ def direct_floor(length: int) -> float:
 def is_steep(stiff: Array, soft: Array) -> Array:
     """Whether two sizes are so far apart that a preconditioner pays."""
     return stiff > 256 * soft
+
+
+def near_width(errors: Array) -> Array:
+    """Over a wider gap than this, rounding error costs a gradient no more than a few √eps."""
+    return 0.2 * errors / epsilon(errors.dtype) ** 0.5
 
 
 def generous_width(values: Array, errors: Array) -> Array:

@@ -73,6 +73,9 @@ def assert_as_good_as_the_entries(result, a, which):
     [
         (solvers.DIRECT, "largest", np.asarray),
         (solvers.DIRECT, "smallest", np.asarray),
+        (solvers.QUICK_OR_DIRECT, "largest", np.asarray),
+        (solvers.QUICK_OR_DIRECT, "smallest", np.asarray),
+        (solvers.NARROW_OR_CAREFUL, "magnitude", np.asarray),
         (solvers.LANCZOS, "largest", np.asarray),
         (solvers.LANCZOS, "magnitude", np.asarray),
         (solvers.FILTERED, "largest", scipy.sparse.csr_array),
@@ -87,7 +90,9 @@ def test_eigenvalues(solver, which, form, seed):
     assert_as_good_as_the_entries(jd.eigh(form(a), K, which=which, method=solver), a, which)
 
 
-@pytest.mark.parametrize("name", ["DIRECT", "BY_RANGE", "LANCZOS", "FORMED_GRAM", "IMPLICIT_GRAM"])
+@pytest.mark.parametrize(
+    "name", ["DIRECT", "BY_RANGE", "LANCZOS", "FORMED_GRAM", "IMPLICIT_GRAM", "QUICK_GRAM"]
+)
 @given(seed=seeds)
 def test_singular_values(name, seed):
     rng = np.random.default_rng(seed)
@@ -121,8 +126,9 @@ def test_default_calls_with_one_feature_in_larger_units():
     x = gaussian((2000, 400), np.float32) * np.float32([1e6] + [1] * 399)
     expected = np.linalg.svdvals(x - x.mean(axis=0, dtype=float))[:4] ** 2 / 1999
     np.testing.assert_allclose(jd.pca(x, 4).explained_variance, expected, rtol=1e-4)
-    result = jd.eigh(np.cov(x.T).astype(np.float32), 4)
-    np.testing.assert_allclose(result.eigenvalues, expected, rtol=1e-4)
+    for method in ("auto", "lanczos"):
+        result = jd.eigh(np.cov(x.T).astype(np.float32), 4, method=method)
+        np.testing.assert_allclose(result.eigenvalues, expected, rtol=1e-4)
     assert result.info.matvecs < 400  # it took no dense decomposition
 
 

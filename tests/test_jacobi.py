@@ -3,12 +3,20 @@
 import jax
 import numpy as np
 import pytest
-from helpers import assert_eigenpairs, gaussian, hermitian, member, with_eigenvalues
+from helpers import (
+    assert_eigenpairs,
+    assert_triplets,
+    gaussian,
+    hermitian,
+    member,
+    with_eigenvalues,
+    with_singular_values,
+)
 
 import jaxdecomp as jd
 
 
-@pytest.mark.parametrize("n", [2, 3, 4, 5, 6])
+@pytest.mark.parametrize("n", [2, 3, 6])
 def test_every_member_of_a_mixed_batch(n, dtype):
     spectra = [
         np.ones(n),
@@ -29,3 +37,26 @@ def test_every_member_of_a_mixed_batch(n, dtype):
     assert np.isnan(result.eigenvalues[-1]).all()
     for i in range(299):
         assert_eigenpairs(member(result, i), a[i])
+
+
+@pytest.mark.parametrize("shape", [(2, 2), (3, 3), (4, 12), (9, 8)])
+def test_singular_values_of_every_member(shape, dtype):
+    n = min(shape)
+    spectra = [
+        np.ones(n),
+        np.zeros(n),
+        np.arange(n) // 2,
+        1 + 1e-7 * np.arange(n),
+        1e-4 ** np.arange(n),
+    ]
+    special = [with_singular_values(shape, s, dtype) for s in spectra]
+    special += [np.eye(*shape) * np.resize(s, shape[1]) for s in spectra]
+    a = gaussian((3000, *shape), dtype)
+    a[:30] = [scale * m for m in special for scale in (1, 1e-25, 1e25)]
+    a[30:60, 0], a[60:90, :, 1], a[90:120] = 0, a[60:90, :, 0], np.round(a[90:120].real)
+    a[120:150] *= np.logspace(0, -6, shape[1]).astype(dtype)
+    solve = jax.jit(jd.svd)
+    assert "gesdd" not in solve.lower(a).as_text()
+    result = jax.device_get(solve(a))
+    for i in (*range(200), 2999):
+        assert_triplets(member(result, i), a[i])

@@ -16,7 +16,7 @@ from jaxdecomp._operators.base import Operator
 from jaxdecomp._problems.base import Settings
 from jaxdecomp._rounding import default_tol
 from jaxdecomp._solvers.base import Solver
-from jaxdecomp._solvers.choose import Start
+from jaxdecomp._solvers.plans import Start
 
 DEFAULT_MAX_ITER = 1000
 

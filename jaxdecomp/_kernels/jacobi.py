@@ -72,7 +72,7 @@ def _sweep(
         return x, _turned(turns, rotation), measure(x), quiet, rounds + 1
 
     def unfinished(state: State) -> Array:
-        return (state[3] < n - 1 + n % 2) & (state[4] < _MAX_SWEEPS * n)
+        return (state[3] < n) & (state[4] < _MAX_SWEEPS * n)
 
     identity = jnp.broadcast_to(jnp.eye(n, dtype=x.dtype)[..., None], (n, n, x.shape[-1]))
     start = x, identity, measure(x), jnp.int32(0), jnp.int32(0)

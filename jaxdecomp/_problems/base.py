@@ -89,11 +89,6 @@ class Pairs(NamedTuple):
     dropped: tuple[Array, Array] | None = None  # all other values, and their vectors V
     gram: tuple[Array, Array] | None = None  # Aᴴ A, and whether it resolves these pairs
 
-    @property
-    def norm(self) -> Array:
-        """A positive estimate of ‖A‖."""
-        return jnp.where(self.rounding.norm > 0, self.rounding.norm, 1)
-
 
 class Gap(NamedTuple):
     """For each of some bars, a Hermitian G that is positive definite if no value lies beyond it.
@@ -181,6 +176,11 @@ class Problem(abc.ABC):
 
     def errors(self, rounding: Rounding, values: Array, vectors: Sides) -> Array:
         return rounding.errors(values + self.shift, rounding.sizes(vectors) + jnp.abs(self.shift))
+
+    def norm(self, pairs: Pairs) -> Array:
+        """A positive estimate of ‖A‖."""
+        norm = pairs.rounding.norm + jnp.abs(self.shift)
+        return jnp.where(norm > 0, norm, 1)
 
     def resolution(self, pairs: Pairs) -> Resolution:
         return Resolution(pairs.errors, self.side(pairs.values), pairs.following + self.shift)

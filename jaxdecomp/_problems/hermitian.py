@@ -111,13 +111,13 @@ class Hermitian(Problem):
             problem, pairs, basis, core = point
             x = project_out(basis, unknowns[0])
             image = project_out(basis, problem.source.matmul(x))
-            return (matmul(x, core) - image + pairs.norm * (unknowns[0] - x),)
+            return (matmul(x, core) - image + problem.norm(pairs) * (unknowns[0] - x),)
 
         def solve(point: Point, rhs: Sides) -> Sides:
             problem, pairs, _, _ = point
             b = project_out(pairs.vectors[0], rhs[0])
             x, _ = outside(problem, pairs, b * (problem.side(pairs.values) / problem._sizes(pairs)))
-            return (x + (rhs[0] - b) / pairs.norm,)
+            return (x + (rhs[0] - b) / problem.norm(pairs),)
 
         point, rhs = (self, pairs, basis, core), (project_out(basis, pushed),)
         return hermitian_solve(apply, solve, point, rhs)[0], d_core

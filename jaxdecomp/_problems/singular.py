@@ -160,15 +160,15 @@ class Singular(Problem):
             pulled = project_out(right, problem.source.rmatmul(x))
             pushed = project_out(left, problem.source.matmul(y))
             return (
-                matmul(y, adjoint(core)) - pulled + pairs.norm * (unknowns[0] - y),
-                matmul(x, core) - pushed + pairs.norm * (unknowns[1] - x),
+                matmul(y, adjoint(core)) - pulled + problem.norm(pairs) * (unknowns[0] - y),
+                matmul(x, core) - pushed + problem.norm(pairs) * (unknowns[1] - x),
             )
 
         def solve(point: Point, rhs: Sides) -> Sides:
             problem, pairs, _ = point
             c, b = map(project_out, pairs.vectors, rhs)
             y, x = problem._solve_outside(pairs, outside, c, b)
-            return y + (rhs[0] - c) / pairs.norm, x + (rhs[1] - b) / pairs.norm
+            return y + (rhs[0] - c) / problem.norm(pairs), x + (rhs[1] - b) / problem.norm(pairs)
 
         rhs = tuple(map(project_out, (right, left), moved))
         return hermitian_solve(apply, solve, (self, pairs, factors), rhs), d_core

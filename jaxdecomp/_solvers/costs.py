@@ -34,8 +34,8 @@ class Costs(NamedTuple):
         reading = size / (self.cached_bytes if size < self.cache else self.streamed_bytes)
         return max(reading, 2 * words * entries * width / self.operations)
 
-    def eigh(self, n: int) -> float:
-        return self.eigh_square * n**2 + self.eigh_cube * n**3
+    def eigh(self, n: int, words: int) -> float:
+        return (self.eigh_square * n**2 + self.eigh_cube * n**3) * words**0.7
 
 
 CPU = Costs()

@@ -5,19 +5,20 @@ array. But it squares the condition number, so the answer is checked on A itself
 """
 
 import dataclasses
+from functools import partial
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxdecomp._jax.control import when
 from jaxdecomp._kernels.products import adjoint, column_norms, inner, matmul
-from jaxdecomp._kernels.scaling import epsilon, reciprocal, root
+from jaxdecomp._kernels.scaling import reciprocal, root
 from jaxdecomp._operators.base import Normal, Operator
 from jaxdecomp._operators.dense import Dense
 from jaxdecomp._problems.base import Pairs, Problem
 from jaxdecomp._problems.hermitian import Hermitian
 from jaxdecomp._problems.singular import Singular
-from jaxdecomp._rounding import MAX_FLOOR, ONE_CHECK_FLOOR, Sides
+from jaxdecomp._rounding import FLOOR, MAX_FLOOR, ONE_CHECK_FLOOR
 from jaxdecomp._solvers.base import Solver
 
 # The eigenproblem is solved to this share of `tol`. The rest is left for rounding in the check.
@@ -42,11 +43,11 @@ class ViaGram(Solver):
         square = Dense(gram) if self.formed and gram is not None else Normal(operator.prepared())
         squared = self.inner.solve(_eigenproblem(problem, square))
 
-        values, (rough_right,) = root(squared.values), squared.vectors
+        values, (right,) = root(squared.values), squared.vectors
         inverse, coarse = reciprocal(values), squared.rounding
         # A dropped direction counts too: its value may be wanted, and only rounded down.
         sizes = coarse.sizes(squared.vectors)
-        blurred = _RESOLVED * coarse.eps * jnp.maximum(sizes, coarse.size_outside(rough_right))
+        blurred = _RESOLVED * coarse.eps * jnp.maximum(sizes, coarse.size_outside(right))
         leading = squared.converged & (squared.values > blurred)
         # The columns of A are graded as Aᴴ A is.
         weights = (coarse.weights[0], problem.flat_rounding().weights[1])
@@ -54,40 +55,39 @@ class ViaGram(Solver):
             weights=weights, level=root(coarse.level), norm=root(coarse.norm)
         )
         tolerances = problem.tolerances(values, jnp.inf)
-        floor = jnp.where(rounding.is_too_coarse(values), 0, ONE_CHECK_FLOOR)
+        is_whole = problem.k == len(right)
+        # With every triplet it stands in for the direct solver, whose floor is higher still.
+        floor = jnp.where(
+            rounding.is_too_coarse(values), 0, MAX_FLOOR if is_whole else ONE_CHECK_FLOOR
+        )
 
-        def check(vectors: Sides, lean: Array, turn: Array) -> tuple[Array, Array]:
-            right, left = vectors
-            drift = lean * values.astype(lean.dtype)  # A V = U (S + drift)
-            if problem.k == len(right):
+        def check(left: Array, lean: Array) -> tuple[Array, Array]:
+            drift = lean * values.astype(lean.dtype)  # A V − U S = U drift
+            if is_whole:
                 residual = matmul(right, adjoint(drift))
             else:
                 residual = operator.rmatmul(left) - right * values.astype(right.dtype)
             residuals = residual, column_norms(drift)[None]
+            # The rows of the long side all have one weight, so one row of norms stands for them.
             even = rounding._replace(weights=(weights[0], weights[1][:1]))
             excess = even.excess(residuals, (right, jnp.ones_like(residuals[1])), tolerances, floor)
-            orthonormal = column_norms(turn) ** 2 <= MAX_FLOOR * rounding.eps
+            orthonormal = column_norms(lean) ** 2 <= FLOOR * rounding.eps
             return jnp.maximum(column_norms(residual), residuals[1][0]), (excess <= 1) & orthonormal
 
-        cleaned = _cleaned(operator, values, rough_right)
+        left_vectors = partial(_left_vectors, operator, values, right)
+        left, lean = left_vectors()
         if self.recheck:
-            vectors, residuals, met = cleaned[0], *check(*cleaned)
-        else:  # U is computed only for a derivative, or where a bound does not settle it
-
-            def measured() -> tuple[Array, Array, Array]:
-                cleaned = _cleaned(operator, values, rough_right)
-                return cleaned[0][0], *check(*cleaned)
-
+            residuals, met = check(left, lean)
+        else:  # U is then computed only for a derivative, or where a bound does not settle it
             bound = (squared.residuals + squared.errors) * inverse
             met = bound <= tolerances
             unsettled = jnp.all(leading) & ~jnp.all(met)
-            right, residuals, met = when(unsettled, measured, (rough_right, bound, met))
-            vectors = right, cleaned[0][1]
+            residuals, met = when(unsettled, lambda: check(*left_vectors()), (bound, met))
         converged = jnp.all(leading & met)
-        products = jnp.int32(len(rough_right)) if self.formed else 2 * squared.matvecs
+        products = jnp.int32(len(right)) if self.formed else 2 * squared.matvecs
         return Pairs(
             values,
-            vectors,
+            (right, left),
             residuals,
             errors=jnp.minimum(
                 squared.errors * inverse, residuals + rounding.errors(values, root(sizes))
@@ -106,25 +106,16 @@ class ViaGram(Solver):
         return dataclasses.replace(self, inner=self.inner.without_fallbacks())
 
 
-def _cleaned(operator: Operator, values: Array, right: Array) -> tuple[Sides, Array, Array]:
-    """V and U; the triangular L for which A V = U (I + L) S; and the change made to A V / S.
+def _left_vectors(operator: Operator, values: Array, right: Array) -> tuple[Array, Array]:
+    """An orthonormal U, and the small L for which A V / S = U (I + L), to first order.
 
-    The columns of A V / S overlap by E, which is the error of Aᴴ A over σᵢ σⱼ. To first order, a turn
-    of V takes that out where the two values are apart, and a Cholesky QR elsewhere.
+    The columns of A V / S overlap by L + Lᴴ, which is the error of Aᴴ A over σᵢ σⱼ. Of two, the one
+    with the smaller value gives way, since that adds least to the residuals.
     """
-    inverse, identity = (
-        reciprocal(values).astype(right.dtype),
-        jnp.eye(len(values), dtype=right.dtype),
-    )
-    rough = operator.matmul(right * inverse)
-    overlap = inner(rough, rough) - identity
-    gaps = (values - values[:, None]) * (values + values[:, None])
-    coupling = overlap * (values * values[:, None])
-    apart = jnp.abs(coupling) < epsilon(values.dtype) ** 0.5 * jnp.abs(gaps)
-    spin = coupling * reciprocal(gaps, apart)
-    lean = jnp.triu(jnp.where(apart, 0, overlap)) * (1 - identity / 2)
-    turn = spin * values[:, None] * inverse - lean
-    return (right + matmul(right, spin), matmul(rough, identity + turn)), lean, turn
+    rough = operator.matmul(right * reciprocal(values).astype(right.dtype))
+    identity, squares = jnp.eye(len(values), dtype=right.dtype), values[:, None] ** 2
+    lean = (inner(rough, rough) - identity) * (squares * reciprocal(squares + squares.T))
+    return matmul(rough, identity - lean), lean
 
 
 def _eigenproblem(problem: Problem, square: Operator) -> Hermitian:

@@ -81,7 +81,9 @@ class Lanczos(Solver):
         block = random_block(seed, (problem.lengths[0], self.block), dtype)
         if self.refines and problem.start is not None:
             block = fill_block(problem.start, self.block, seed)
-        rows = tuple(jnp.zeros((self.size, length), dtype) for length in problem.lengths)
+        # Zeros that wait for the survey, so that its memory is free again before theirs is taken.
+        empty = (0 * problem.survey.noise).astype(dtype)
+        rows = tuple(jnp.full((self.size, length), empty) for length in problem.lengths)
         core, none = jnp.zeros((self.size, self.size), dtype), jnp.zeros(self.keep + 1, zero.dtype)
         first = min(self.keep // self.block + (0 if self.refines else 2), self.size // self.block)
         return _State(

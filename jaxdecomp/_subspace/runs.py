@@ -17,7 +17,7 @@ from jax import Array
 from jaxdecomp._kernels.products import adjoint, column_maxima, column_norms, column_sums
 from jaxdecomp._kernels.products import real_diagonal as diagonal
 from jaxdecomp._kernels.scaling import epsilon, reciprocal
-from jaxdecomp._rounding import CROWDED, NEAR, NULL, SPREAD_STEP, SPREAD_WIDTH, TIED, Sides
+from jaxdecomp._rounding import CROWDED, NULL, SPREAD_STEP, SPREAD_WIDTH, TIED, Sides, near_width
 
 # A loss counts as smooth if |w f′ / f| is below the first, or if G is nowhere more than the second
 # times its diagonal.
@@ -37,7 +37,7 @@ class Resolution(NamedTuple):
 
 def has_near_ties(values: Array, errors: Array) -> Array:
     """Whether a gap, or a value, is small enough for anything in this module to matter."""
-    near = jnp.abs(jnp.diff(values)) <= NEAR * jnp.maximum(errors[1:], errors[:-1])
+    near = jnp.abs(jnp.diff(values)) <= near_width(jnp.maximum(errors[1:], errors[:-1]))
     return column_maxima(jnp.append(near, False) | (jnp.abs(values) <= CROWDED * errors))
 
 
@@ -132,7 +132,7 @@ def read_cotangents(runs: Runs, of_values: Array, of_spins: Sides) -> Reading:
     typical = _larger(sum(map(column_norms, of_spins)) / k**0.5)
     # Between runs, each pair is judged alone. Moved values that meet there say nothing.
     gentle = jnp.abs(turning) <= change * typical + _LOPSIDED * gaps * _larger(slopes)
-    gentle &= (gaps > eps * jnp.abs(runs.moved)) & ~_larger(runs.null)
+    gentle &= (gaps > eps * jnp.abs(runs.moved)) & ~_larger(runs.null) & ~runs.tied
 
     rounded = jnp.abs(turning) <= 4 * eps * typical
     # Outside runs, keep even that where the values' cotangents show a slope that could explain it.

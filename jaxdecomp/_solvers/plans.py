@@ -1,0 +1,168 @@
+"""The sizes of each solver for a given case, and an estimate of its time in microseconds."""
+
+import dataclasses
+import math
+from typing import Literal
+
+from jaxdecomp._problems.base import Problem, Target
+from jaxdecomp._problems.hermitian import Hermitian
+from jaxdecomp._solvers.chebyshev import Chebyshev
+from jaxdecomp._solvers.costs import Costs
+from jaxdecomp._solvers.direct import Direct
+from jaxdecomp._solvers.krylov import Krylov
+from jaxdecomp._solvers.lanczos import Lanczos
+from jaxdecomp._solvers.preconditioned import Preconditioned
+
+# What an `init` is for. Proving that no value has overtaken it costs as much as a quick solve from
+# nothing, so it is only "offered", unless the caller limits the work and has "relied on" it.
+Start = Literal["offered", "relied on"] | None
+
+# LAPACK's sums down a column longer than this can lose a hundred eps on repeated values.
+_LONG = 10_000
+# From this many members on, a batch is bound by its library calls and its memory.
+_LARGE_BATCH = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """All that is known of a problem before its values are."""
+
+    kind: type[Problem]
+    target: Target
+    short: int
+    long: int
+    wide: bool
+    count: int  # of the batch's members; those of an enclosing `vmap` cannot be seen
+    words: int  # of 32 bits, in an entry
+    storage: str
+    sharded: bool
+    start: Start
+    left_wanted: bool
+    oversample: int | None
+    costs: Costs
+    is_normal: bool = False  # the operator is Aᴴ A, so a product reads A twice
+
+    @property
+    def normal(self) -> "Case":
+        """The eigenproblem that an iteration solves: for singular values, that of Aᴴ A."""
+        if self.kind is Hermitian:
+            return self
+        return dataclasses.replace(self, kind=Hermitian, wide=False, is_normal=True)
+
+    @property
+    def formed(self) -> "Case":
+        """The same, with Aᴴ A as an array."""
+        square = dataclasses.replace(self.normal, long=self.short, is_normal=False)
+        return dataclasses.replace(square, storage="array", sharded=False)
+
+    def product_time(self, width: int) -> float:
+        return self.costs.product(self.long * self.short, width, self.words)
+
+    @property
+    def direct_time(self) -> float:
+        """With its check. An SVD also reduces the matrix to a square, and checks two sides."""
+        slowness, products = (1, 1) if self.kind is Hermitian else (self.costs.svd, 6)
+        library = slowness * self.costs.eigh(self.short, self.words)
+        return 1.3 * library + products * self.product_time(self.short)
+
+    @property
+    def iterative_time(self) -> float:
+        """On a typical spectrum, whose values fall as a power of their rank."""
+        plan, costs, k = self.normal.lanczos(), self.costs, self.target.k
+        if plan is None:  # a filter is level with the direct solver at about this size
+            filters = self.normal.filters and self.krylov()
+            return 1.5 * costs.eigh(96 + 6 * k, self.words) if filters else math.inf
+        products = (1 + self.normal.is_normal) * self.product_time(plan.block)
+        basis = 8 * costs.product(self.short * plan.size, plan.block, self.words)
+        step = costs.step / min(self.count, 4) + products + basis
+        return (14 + 2 * k / plan.block) * step + 3 * costs.eigh(plan.size, self.words)
+
+    @property
+    def patience(self) -> int:
+        """Cycles that take about as long as the direct solver."""
+        return min(max(40, self.short // 12), 400)
+
+    @property
+    def filters(self) -> bool:
+        """Filters pay where products are cheap beside orthogonalisation, and many are needed."""
+        which = self.target.which
+        cheap = self.storage == "sparse" or (self.storage == "function" and which == "smallest")
+        return cheap and self.kind is Hermitian and which != "magnitude" and not self.is_normal
+
+    def direct(self) -> Direct:
+        very_tall = self.long > max(_LONG, 8 * self.short)
+        return Direct(by_range=very_tall or (self.sharded and self.long >= 2 * self.short))
+
+    def lanczos(self) -> Lanczos | None:
+        """None if no useful basis is much smaller than the matrix, or if a filter is faster."""
+        k, costs, is_array = self.target.k, self.costs, self.storage == "array"
+        if self.filters and (self.storage == "sparse" or k > 1):
+            return None
+        # Narrow blocks need fewer products in all. An array is read once for a whole block.
+        if is_array:
+            streamed = 4 * self.words * self.long * self.short > costs.cache
+            block = costs.free_width * (2 if k > (12 if streamed else 32) else 1)
+        else:
+            block = 2 if k <= 12 else 4 if k <= 24 else 8
+        block = 1 if k == 1 else block  # one pair has no copy to miss
+        keep = block * math.ceil((1.125 * k + 4) / block)
+        roomy = k == 1 or (is_array and self.count < _LARGE_BATCH)
+        size = keep + block * max(math.ceil(0.8 * keep / block), 12 if roomy else 6)
+        if costs.quiet_cores and keep + 2 * block <= costs.quiet_cores[0]:
+            size = min(size, costs.quiet_cores[0] // block * block)
+        size = min(size, self.short // 2 // block * block)
+        if size < keep + 2 * block:
+            return None
+        step = costs.step + (1 + self.is_normal) * self.product_time(block)
+        stride = math.ceil(costs.eigh(size, self.words) / step) if is_array else 1
+        # Two close values fill a block of two, so there a doubt about copies is common.
+        return Lanczos(block, keep, size, self.patience, stride, audited=block < min(k, 4))
+
+    def refinement(self) -> Lanczos | None:
+        """From k pairs that are known to be the leading ones."""
+        block = max(self.target.k, 4)
+        plan = Lanczos(block, block, block * max(4, 40 // block), patience=20, refines=True)
+        return plan if 2 * plan.size <= self.short else None
+
+    def subspace_iteration(self) -> Krylov | None:
+        """For a batch of small Gram matrices, where products cost less than a basis does."""
+        block = 4 * math.ceil(self.target.k / 2)
+        if self.count < _LARGE_BATCH or not 5 * block <= self.short <= 200:
+            return None
+        growth = Chebyshev(semidefinite=True)
+        return Krylov(block, block, block, growth, False, self.patience, first_floor=0.5)
+
+    def preconditioned(self) -> Krylov | None:
+        """Only at one end of a Hermitian spectrum can the large values be unwanted."""
+        block = 4 * math.ceil(self.target.k / 4 + 1)
+        one_end = self.kind is Hermitian and self.target.which != "magnitude"
+        plan = Krylov(block, block, 2 * block, Preconditioned(), audited=False)
+        return plan if one_end and 3 * block <= self.short else None
+
+    def krylov(self) -> Krylov | None:
+        """None if no useful basis is smaller than the matrix."""
+        (k, which), costs, warm = self.target, self.costs, self.start is not None
+        # Each candidate is a block width, the blocks to keep, and the blocks to add per cycle.
+        if self.oversample is not None:
+            candidates = [(max(k + self.oversample, 4), 1, 4, False)]
+        elif warm and not self.filters:
+            candidates = [(max(k, 4), 2, max(3, 64 // max(k, 4)), False)]
+        else:
+            candidates = [(8 * math.ceil(1.5 * k / 8), 1, 1, True)] if self.filters else []
+            streamed = self.storage == "array" and self.short >= 256
+            narrow = costs.free_width * (2 if k <= 24 else 4) if streamed else 4 if k <= 16 else 8
+            for block in () if warm else (narrow, 4):
+                kept = math.ceil((1.125 * k + 6) / block)
+                candidates.append((block, kept, max(8, kept), False))
+
+        for block, kept, added, filtered in candidates:
+            if (self.short - 1) // block < kept + min(added, 2):
+                continue
+            added = min(added, max(2, 2 * self.short // (3 * block) - kept))
+            if costs.quiet_cores is not None:
+                quiet = costs.quiet_cores[self.kind is not Hermitian] // block - kept
+                added = min(added, quiet) if quiet >= 4 else added
+            audited = warm or block < k or which == "magnitude"
+            krylov = Krylov(block, kept * block, (kept + added) * block, audited=audited)
+            return dataclasses.replace(krylov, growth=Chebyshev()) if filtered else krylov
+        return None
