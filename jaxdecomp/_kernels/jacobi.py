@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxdecomp._kernels.random import random_block
+from jaxdecomp._kernels.random import fold, random_block
 from jaxdecomp._kernels.scaling import epsilon, power_of_two
 
 _MAX_SWEEPS = 30
@@ -125,7 +125,7 @@ def jacobi_svd(matrices: Array) -> tuple[Array, Array, Array]:
     (x, scale), info = _scaled(matrices), jnp.finfo(matrices.dtype)
     # A column that vanishes starts afresh from this noise, which then completes U.
     faint = float(info.tiny) ** 0.5 / float(info.eps) ** 0.75
-    noise = faint * random_block(jnp.uint32(0), (len(x), x.shape[1]), x.dtype)[..., None]
+    noise = faint * random_block(fold(0, 0), (len(x), x.shape[1]), x.dtype)[..., None]
 
     def measure(x: Array) -> Pair:
         squares = _total((x * x.conj()).real)

@@ -166,13 +166,10 @@ class HermitianPart(Operator):
         return self.base.dtype
 
     def matmul(self, block: Array) -> Array:
-        first, second = self.base.matmul, self.base.rmatmul
-        if self.base.storage == "array" and block.shape[1] == 1:  # a row times an array is faster
-            first, second = second, first
-        forward = first(block)
+        forward = self.base.matmul(block)
 
         def average() -> Array:
-            return (forward + second(block)) / 2
+            return (forward + self.base.rmatmul(block)) / 2
 
         return average() if self.skewed is None else when(self.skewed, average, forward)
 

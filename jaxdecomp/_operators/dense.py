@@ -147,6 +147,8 @@ def _gram_matrix(operator: Scaled, in_slabs: bool) -> Array:
 
     def lower_panels(slab: Scaled) -> list[Array]:
         entries = lax.optimization_barrier(slab.entries())
+        if count == 1:
+            return [inner(entries, entries)]
         rows = lax.optimization_barrier(adjoint(entries))
         return [matmul(rows[first:], entries[:, first:end]) for first, end in pairwise(edges)]
 

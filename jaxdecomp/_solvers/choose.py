@@ -84,7 +84,7 @@ def _fastest(case: Case) -> Solver:
         square = case.formed
         solving = min(square.direct_time, square.iterative_time)
         solving /= 2 if square.subspace_iteration() else 1
-        times["formed"] = case.product_time(case.short) + solving
+        times["formed"] = case.costs.gram * case.product_time(case.short) + solving
     if (case.sharded or not _may_fall_back(case)) and (case.krylov() or "formed" in times):
         del times["direct"]
     best, quick = min(times, key=times.__getitem__), case.normal.lanczos()
@@ -93,13 +93,21 @@ def _fastest(case: Case) -> Solver:
     if case.start == "relied on" and case.iterative_time < case.direct_time and case.krylov():
         return _careful(case)
     if best == "formed":
-        square = replace(case.formed, start=None)
-        return _from_gram(case, square.subspace_iteration() or _fastest(square), formed=True)
+        return _from_gram(case, _on_formed_gram(case), formed=True)
     if quick is None:
         return _careful(case)
     if case.kind is Hermitian:
         return Fallback(quick, _last_resort(case))
     return _from_gram(case, quick, formed=False)
+
+
+def _on_formed_gram(case: Case) -> Solver:
+    square, costs = replace(case.formed, start=None), case.costs
+    quick, direct = square.lanczos(), square.direct_time
+    if quick and costs.quiet_cores and quick.size <= costs.quiet_cores[0] < case.short:
+        direct += case.product_time(case.short) / 2  # woken threads slow the next large products
+    iterate = quick if square.iterative_time < direct else None
+    return square.subspace_iteration() or iterate or square.direct()
 
 
 def _from_gram(case: Case, inner: Solver, formed: bool) -> Solver:

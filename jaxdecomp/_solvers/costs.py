@@ -14,6 +14,9 @@ class Costs(NamedTuple):
     cached_bytes: float = 100e3  # read per microsecond, from an array that fits the cache
     streamed_bytes: float = 55e3  # and from one that does not
     cache: float = 24e6
+    streamed_adjoint: float = 2.0  # times as long, for the product with its adjoint
+    # Aᴴ A takes this share of the time of a general product.
+    gram: float = 0.8
     # The small kernels of one Lanczos step, beside its product.
     step: float = 60.0
     # A full eigendecomposition takes `square * n² + cube * n³`, and an SVD `svd` times as long.

@@ -58,6 +58,12 @@ class Case:
     def product_time(self, width: int) -> float:
         return self.costs.product(self.long * self.short, width, self.words)
 
+    def step_time(self, width: int) -> float:
+        """Of the products in one step of an iteration."""
+        streamed = 4 * self.words * self.long * self.short > self.costs.cache
+        adjoint = self.costs.streamed_adjoint if streamed else 1
+        return (1 + self.is_normal * adjoint) * self.product_time(width)
+
     @property
     def direct_time(self) -> float:
         """With its check. An SVD also reduces the matrix to a square, and checks two sides."""
@@ -72,10 +78,10 @@ class Case:
         if plan is None:  # a filter is level with the direct solver at about this size
             filters = self.normal.filters and self.krylov()
             return 1.5 * costs.eigh(96 + 6 * k, self.words) if filters else math.inf
-        products = (1 + self.normal.is_normal) * self.product_time(plan.block)
+        products = self.normal.step_time(plan.block)
         basis = 8 * costs.product(self.short * plan.size, plan.block, self.words)
         step = costs.step / min(self.count, 4) + products + basis
-        return (14 + 2 * k / plan.block) * step + 3 * costs.eigh(plan.size, self.words)
+        return (14 + 2 * k / plan.block) * step + 4 * costs.eigh(plan.size, self.words)
 
     @property
     def patience(self) -> int:
@@ -111,9 +117,9 @@ class Case:
         if costs.quiet_cores and keep + 2 * block <= costs.quiet_cores[0]:
             size = min(size, costs.quiet_cores[0] // block * block)
         size = min(size, self.short // 2 // block * block)
-        if size < keep + 2 * block:
+        if size < max(keep + 2 * block, 0 if size < 64 else 1.6 * keep):
             return None
-        step = costs.step + (1 + self.is_normal) * self.product_time(block)
+        step = costs.step + self.step_time(block)
         stride = math.ceil(costs.eigh(size, self.words) / step) if is_array else 1
         # Two close values fill a block of two, so there a doubt about copies is common.
         return Lanczos(block, keep, size, self.patience, stride, audited=block < min(k, 4))
