@@ -21,5 +21,8 @@ IMPLICIT_GRAM = Fallback(ViaGram(LANCZOS, formed=False, recheck=False), REFINEME
 QUICK_OR_DIRECT, NARROW_OR_CAREFUL = Fallback(QUICK, DIRECT), Fallback(NARROW, LANCZOS)
 QUICK_GRAM = Fallback(
     ViaGram(dataclasses.replace(QUICK, checked=False), formed=False),
-    Fallback(Lanczos(8, 8, 40, patience=20, refines=True), DIRECT),
+    Fallback(Lanczos(16, 16, 48, patience=20, refines=True), DIRECT),
+)
+SUBSPACE_GRAM = Fallback(
+    ViaGram(Krylov(16, 16, 16, Chebyshev(semidefinite=True), False, 40)), DIRECT
 )

@@ -17,7 +17,7 @@ from helpers import (
     with_singular_values,
 )
 from jax.test_util import check_grads
-from solvers import LANCZOS
+from solvers import FORMED_GRAM, LANCZOS, QUICK_GRAM
 
 import jaxdecomp as jd
 
@@ -71,7 +71,8 @@ def test_eigh_matches_jnp_linalg_at_any_scale(dtype, method, which):
     [
         ("complex128", "lanczos", (50, 70)),
         ("float32", "randomized", (130, 60)),
-        ("float32", "auto", (200, 30)),
+        ("float32", FORMED_GRAM, (200, 30)),
+        ("float32", QUICK_GRAM, (130, 60)),
         ("complex128", "dense", (9, 12)),
     ],
     indirect=["dtype"],

@@ -70,6 +70,15 @@ def test_a_batch_whose_members_converge_apart():
     np.testing.assert_allclose(result.eigenvalues[:3], np.array(spectra)[:3, :8], rtol=1e-5)
 
 
+@pytest.mark.parametrize("shape", [(900, 600), (3000, 100), (20, 300, 100)])
+def test_no_default_route_is_misled_by_a_stale_init(shape):
+    values = np.arange(1, shape[-1] + 1, dtype=np.float32) ** -0.5
+    stale = np.eye(4, shape[-1], dtype=np.float32)
+    values[-1] = 1.001 * values[3]
+    a = np.broadcast_to(np.eye(*shape[-2:], dtype=np.float32) * values, shape)
+    np.testing.assert_allclose(jd.svd(a, 4, init=stale).S[..., 3], values[-1], rtol=1e-5)
+
+
 def test_init_gives_signs_and_is_a_start_where_work_is_capped():
     a = with_singular_values((900, 600), np.arange(1, 601) ** -0.05, np.float32)
     cold = jd.svd(a, 4)

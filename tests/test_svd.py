@@ -5,11 +5,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import solvers
 from helpers import assert_triplets, gaussian, member, signed, spectrum, with_singular_values
 from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxdecomp as jd
+from jaxdecomp._solvers.base import Fallback
+from jaxdecomp._solvers.gram import ViaGram
 from jaxdecomp._solvers.krylov import Krylov
 
 N, K = 140, 14
@@ -43,9 +46,14 @@ def test_hard_spectra(dtype, method, subtests):
     check_spectra((N, 170), dtype, subtests, method=method)
 
 
-@pytest.mark.parametrize("shape", [(2100, N), (60, 2100)])
+@pytest.mark.parametrize("shape", [(4200, N), (60, 4200)])
 def test_hard_spectra_through_the_gram_matrix(shape, subtests):
-    check_spectra(shape, np.dtype(np.float32), subtests)
+    solver = Fallback(ViaGram(solvers.DIRECT, in_slabs=True), solvers.BY_RANGE)
+    check_spectra(shape, np.dtype(np.float32), subtests, method=solver)
+
+
+def test_hard_spectra_by_the_quick_solvers(subtests):
+    check_spectra((N, 170), np.dtype(np.float32), subtests, method=solvers.QUICK_GRAM)
 
 
 @given(st.floats(0, 3), st.integers(0, 99))
@@ -121,6 +129,11 @@ def test_fixed_sketch_reports_its_true_residuals():
     assert_triplets(jd.randomized_svd(low_rank, 4, n_iter=0), low_rank)
 
 
+def test_a_wide_gram_matrix_in_panels():
+    a = gaussian((4200, 400), np.float32)
+    assert_triplets(jd.svd(a, 3, method=ViaGram(solvers.DIRECT, in_slabs=True)), a)
+
+
 def test_iterative_solvers_do_not_copy_the_matrix():
     a, krylov = jax.ShapeDtypeStruct((4096, 3000), jnp.float32), Krylov(8, 16, 56)
     memory = jax.jit(lambda a: jd.svd(a, 8, method=krylov)).lower(a).compile().memory_analysis()
@@ -129,6 +142,6 @@ def test_iterative_solvers_do_not_copy_the_matrix():
 
 def test_hard_spectra_in_a_batch_of_small_gram_matrices():
     a = np.stack([with_singular_values((300, N), s, np.float32) for s in SPECTRA.values()])
-    result = jax.jit(lambda a: jd.svd(a, 8))(a)
+    result = jax.jit(lambda a: jd.svd(a, 8, method=solvers.SUBSPACE_GRAM))(a)
     for i in range(len(a)):
         assert_triplets(member(result, i), a[i])

@@ -102,7 +102,7 @@ def _fastest(case: Case) -> Solver:
 
 
 def _on_formed_gram(case: Case) -> Solver:
-    square, costs = replace(case.formed, start=None), case.costs
+    square, costs = case.formed, case.costs
     quick, direct = square.lanczos(), square.direct_time
     if quick and costs.quiet_cores and quick.size <= costs.quiet_cores[0] < case.short:
         direct += case.product_time(case.short) / 2  # woken threads slow the next large products

@@ -133,7 +133,8 @@ class Case:
     def subspace_iteration(self) -> Krylov | None:
         """For a batch of small Gram matrices, where products cost less than a basis does."""
         block = 4 * math.ceil(self.target.k / 2)
-        if self.count < _LARGE_BATCH or not 5 * block <= self.short <= 200:
+        # It has no audit, so it must not be handed a start.
+        if self.start or self.count < _LARGE_BATCH or not 5 * block <= self.short <= 200:
             return None
         growth = Chebyshev(semidefinite=True)
         return Krylov(block, block, block, growth, False, self.patience, first_floor=0.5)
