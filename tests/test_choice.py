@@ -41,7 +41,7 @@ def outline(solver):
 
 CASES = [
     (Hermitian, array(64, 64), Target(4), None, "Direct"),
-    (Hermitian, array(768, 768), Target(1), None, "Lanczos 1 > Direct"),
+    (Hermitian, array(768, 768), Target(1), None, "Lanczos 4 > Direct"),
     (Hermitian, array(768, 768), Target(8), None, "Lanczos 4 > Direct"),
     (Hermitian, array(768, 768), Target(8), "offered", "Lanczos 4 > Direct"),
     (Hermitian, array(768, 768), Target(8), "relied on", "Residuals 8 > Direct"),

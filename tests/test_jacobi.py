@@ -56,7 +56,15 @@ def test_singular_values_of_every_member(shape, dtype):
     a[30:60, 0], a[60:90, :, 1], a[90:120] = 0, a[60:90, :, 0], np.round(a[90:120].real)
     a[120:150] *= np.logspace(0, -6, shape[1]).astype(dtype)
     solve = jax.jit(jd.svd)
-    assert "gesdd" not in solve.lower(a).as_text()
-    result = jax.device_get(solve(a))
-    for i in (*range(200), 2999):
-        assert_triplets(member(result, i), a[i])
+    ordinary = np.concatenate([a[200:], [special[0], special[3]] * 100])  # no column vanishes
+    outer = np.round(a[:, :, :1].real.clip(-2, 2)) * np.round(a[:, :1].real.clip(-2, 2))
+    for batch in (a, ordinary, outer.astype(dtype), (a.real > 0).astype(dtype)):
+        result = jax.device_get(solve(batch))
+        assert result.info.converged.all()
+        for i in (*range(160), 2998, 2999):
+            assert_triplets(member(result, i), batch[i])
+
+
+def test_small_values_of_a_graded_batch_survive():
+    a = np.broadcast_to(np.diag(np.float32([1e8, 1e-9])), (256, 2, 2))
+    np.testing.assert_allclose(jd.svd(a).S, a.sum(axis=1), rtol=1e-6)

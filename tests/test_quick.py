@@ -44,6 +44,15 @@ def test_triplets_are_right_or_unclaimed(solver, dtype):
             assert_triplets(result, a)
 
 
+@pytest.mark.parametrize("form", [jnp.diag, lambda d: jd.operator(lambda v: d * v, d)])
+@pytest.mark.parametrize(("which", "best"), [("magnitude", -1.03), ("largest", 1.0001)])
+def test_a_close_rival_is_found_wherever_it_lies(form, which, best):
+    values = np.concatenate([[best, 1], np.linspace(-0.95, 0, 398)]).astype(np.float32)
+    top = jax.jit(lambda d: jd.eigh(form(d), 1, which=which).eigenvalues[0])
+    found = [top(np.roll(values, place)) for place in range(400)]
+    np.testing.assert_allclose(found, best, rtol=1e-5)
+
+
 def test_the_refinement_mends_what_the_gram_matrix_blurs():
     a = with_singular_values((300, 140), np.append(80, np.arange(1, 140) ** -0.3), np.float32)
     rough, refinement = solvers.QUICK_GRAM.first, solvers.QUICK_GRAM.second.first

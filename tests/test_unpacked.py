@@ -226,3 +226,13 @@ def test_a_cluster_that_is_only_partly_tied(gap):
     # Rounding f costs a quotient eps · f / gap, whatever the rule.
     assert np.max(errors, axis=0)[0] < 50 * 1.2e-7 / gap
     assert np.median(errors, axis=0)[1] < 1e-4
+
+
+@pytest.mark.parametrize("gap", [1e-6, 1e-5, 1e-4])
+def test_a_loss_on_the_span_of_nearly_tied_vectors(gap):
+    weight = hermitian(gaussian((300, 300), seed=1))
+    gradient = gradient_of(from_eigh(lambda a: jd.eigh(a, 5)), (lambda x, xp: xp.ones_like(x),))
+    for seed in range(10):
+        a = with_eigenvalues(spectrum(2 + 2 * gap * np.arange(5), 300, 1.9), np.float32, seed)
+        (expected,) = slopes(exact_eigh(5), a, weight / 100, (lambda x, xp: xp.ones_like(x),))
+        assert relative_error(gradient(a, weight / 100)[0], expected) < 2e-3

@@ -5,6 +5,7 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdecomp._jax.control import batch_max
 from jaxdecomp._kernels.jacobi import jacobi_eigh, jacobi_svd
 from jaxdecomp._kernels.products import adjoint, hermitian_part
 from jaxdecomp._kernels.stacks import in_chunks, library_call, on_whole_batch
@@ -36,12 +37,20 @@ def full_eigh(matrices: Array) -> tuple[Array, Array]:
 @on_whole_batch
 def full_svd(matrices: Array) -> tuple[Array, Array, Array]:
     """U, the descending singular values, and V (not Vᴴ), in the thin form."""
-    count, m, n = matrices.shape
+    (count, m, n), matrices = matrices.shape, _finite(matrices)
+
+    def by_library(stack: Array) -> tuple[Array, Array, Array]:
+        svd = partial(lax.linalg.svd, full_matrices=False)
+        left, values, right_rows = library_call(svd, stack, 10 * m * n * min(m, n))
+        return left, values, adjoint(right_rows)
+
+    def by_rotations(stack: Array) -> tuple[Array, Array, Array]:
+        found, worked = jacobi_svd(stack)
+        return lax.cond(batch_max(~worked), lambda: by_library(stack), lambda: found)
+
     if 1 < n <= min(m, JACOBI_SVD[1]) and m <= JACOBI_SVD[0] and count >= _JACOBI_COUNT:
-        return in_chunks(jacobi_svd, _finite(matrices), _JACOBI_ENTRIES // (m * n))
-    svd = partial(lax.linalg.svd, full_matrices=False)
-    left, values, right_rows = library_call(svd, _finite(matrices), 10 * m * n * min(m, n))
-    return left, values, adjoint(right_rows)
+        return in_chunks(by_rotations, matrices, _JACOBI_ENTRIES // (m * n))
+    return by_library(matrices)
 
 
 @on_whole_batch

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxdecomp._kernels.random import fold, random_block
 from jaxdecomp._kernels.scaling import epsilon, power_of_two
 
 _MAX_SWEEPS = 30
@@ -33,6 +32,9 @@ def _rotation(diagonal: Array, coupling: Array) -> Pair:
     n, tiny = len(diagonal), jnp.finfo(diagonal.dtype).tiny
     side = np.sign(n - 1 - 2 * np.arange(n, dtype=diagonal.dtype))[:, None]  # 0 for one sitting out
     half_gap = (diagonal - diagonal[::-1]) / 2
+    # At a tie, rounding error alone would turn the pair by 45° in every sweep, and build up.
+    least = epsilon(diagonal.dtype) * jnp.minimum(jnp.abs(diagonal), jnp.abs(diagonal[::-1]))
+    coupling = jnp.where(jnp.abs(coupling) <= 2 * least, 0, coupling)
     unit = 1 / (jnp.abs(half_gap) + jnp.abs(coupling) + tiny)
     half_gap, coupling = half_gap * unit, coupling * unit
     reach = jnp.abs(half_gap) + jnp.sqrt(half_gap**2 + (coupling * coupling.conj()).real)
@@ -52,9 +54,9 @@ def _turned(x: Array, rotation: Pair, axis: int = 0) -> Array:
 
 
 def _sweep(
-    x: Array, measure: Callable[[Array], Pair], turn: Callable[[Array, Pair, Array], Array]
-) -> tuple[Array, Array, Array]:
-    """`x` once it has settled, the product of the rotations, and the diagonal that is left.
+    x: Array, measure: Callable[[Array], Pair], turn: Callable[[Array, Pair], Array]
+) -> tuple[Array, Array, Array, Array]:
+    """`x` at the end, the product of the rotations, the diagonal, and whether it has settled.
 
     `measure` gives the diagonal and the couplings. They are part of the loop's state, or XLA would
     compute them again for each use.
@@ -66,7 +68,7 @@ def _sweep(
         x, turns, (diagonal, coupling), quiet, rounds = state
         rotation = _rotation(diagonal, coupling)
         x, quiet = (
-            turn(x, rotation, diagonal),
+            turn(x, rotation),
             jnp.where(_is_settled(diagonal, coupling), quiet + 1, 0),
         )
         return x, _turned(turns, rotation), measure(x), quiet, rounds + 1
@@ -76,8 +78,8 @@ def _sweep(
 
     identity = jnp.broadcast_to(jnp.eye(n, dtype=x.dtype)[..., None], (n, n, x.shape[-1]))
     start = x, identity, measure(x), jnp.int32(0), jnp.int32(0)
-    x, turns, (diagonal, _), _, _ = lax.while_loop(unfinished, step, start)
-    return x, turns, diagonal
+    x, turns, (diagonal, _), quiet, _ = lax.while_loop(unfinished, step, start)
+    return x, turns, diagonal, quiet >= n
 
 
 def _is_settled(diagonal: Array, coupling: Array) -> Array:
@@ -115,27 +117,22 @@ def jacobi_eigh(matrices: Array) -> tuple[Array, Array]:
         return _total(jnp.where(identity, x.real, 0)), (across.conj() + across[::-1]) / 2
 
     x, scale = _scaled(matrices)
-    _, turns, diagonal = _sweep(x, measure, lambda x, by, _: _turned(_turned(x, by), by, axis=1))
+    _, turns, diagonal, _ = _sweep(x, measure, lambda x, by: _turned(_turned(x, by), by, axis=1))
     values, vectors = _descending(diagonal * scale, turns)
     return values, vectors
 
 
-def jacobi_svd(matrices: Array) -> tuple[Array, Array, Array]:
-    """U, descending singular values and V of tall input, by making the columns orthogonal."""
+def jacobi_svd(matrices: Array) -> tuple[tuple[Array, Array, Array], Array]:
+    """U, descending singular values and V of tall input, by making the columns orthogonal.
+
+    Also whether that worked for all. It does not where a column vanishes, and leaves no vector.
+    """
     (x, scale), info = _scaled(matrices), jnp.finfo(matrices.dtype)
-    # A column that vanishes starts afresh from this noise, which then completes U.
-    faint = float(info.tiny) ** 0.5 / float(info.eps) ** 0.75
-    noise = faint * random_block(fold(0, 0), (len(x), x.shape[1]), x.dtype)[..., None]
 
     def measure(x: Array) -> Pair:
-        squares = _total((x * x.conj()).real)
-        return squares, _total(x.conj() * x[::-1])
+        return _total((x * x.conj()).real), _total(x.conj() * x[::-1])
 
-    def turn(x: Array, rotation: Pair, squares: Array) -> Array:
-        gone = squares < (faint / 1000) ** 2
-        return _turned(jnp.where(gone[:, None], noise, x), rotation)
-
-    x, turns, squares = _sweep(x, measure, turn)
+    x, turns, squares, settled = _sweep(x, measure, _turned)
     lengths = jnp.sqrt(squares)
     values, left, right = _descending(lengths, x * (1 / lengths)[:, None], turns)
-    return left, jnp.where(values > 4 * faint, values, 0) * scale.T, right
+    return (left, values * scale.T, right), settled & (jnp.min(squares) > info.tiny / info.eps**2)

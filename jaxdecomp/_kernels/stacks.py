@@ -76,8 +76,9 @@ def _joined(parts: Any) -> Any:
 
 
 def _in_parts(call: Call, stack: Array, count: int) -> Any:
-    """`call` on `stack` as `count` equal parts, with a few zero matrices to fill the last."""
+    """`call` on `stack` as `count` equal parts. Copies of its first matrix fill the last."""
     size = math.ceil(len(stack) / count)
-    padded = jnp.pad(stack, ((0, count * size - len(stack)), (0, 0), (0, 0)))
+    filler = jnp.broadcast_to(stack[:1], (count * size - len(stack), *stack.shape[1:]))
+    padded = jnp.concatenate([stack, filler])
     found = call(padded.reshape(count, size, *stack.shape[1:]))
     return jax.tree.map(lambda x: x[: len(stack)], found)

@@ -24,23 +24,17 @@ _SHARE = 0.01
 _PROBES = 2
 
 
-def may_lack_values(
-    problem: Problem, values: Array, residuals: Array, allowed: Array, block: int
-) -> Array:
-    """Whether a cold run could have missed a value, given its Ritz values and their residuals.
-
-    `allowed` is what each wanted pair's residual may be.
-    """
+def may_lack_values(problem: Problem, values: Array, allowed: Array, block: int) -> Array:
+    """Whether a cold run could have missed a value. `allowed` is each wanted pair's residual."""
     merit, k = problem.merit(values), problem.k
-    rivals = problem.side(values[k:]) != problem.side(values[k - 1])
-    contested = jnp.any(rivals & (merit[k:] + residuals[k:] > merit[k - 1]))
-    if block >= k:
-        return contested
+    # One end of the spectrum can converge before the other has shown how far it reaches.
+    if problem.target.which == "magnitude" or block >= k:
+        return jnp.bool_(problem.target.which == "magnitude")
     # A cluster that fills the block may have more members, which would displace the last value.
     # The chance that a block overlooks one of a cluster w allowances wide falls as w^-block.
     width = max(1e6 ** (1 / block), 2.0)
     first, last, allowed = merit[: k + 1 - block], merit[block - 1 : k], allowed[: k + 1 - block]
-    return contested | jnp.any((first - last <= width * allowed) & (first - last[-1] > allowed))
+    return jnp.any((first - last <= width * allowed) & (first - last[-1] > allowed))
 
 
 def audit(

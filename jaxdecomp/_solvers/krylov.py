@@ -195,7 +195,7 @@ class Krylov(Solver):
             excess=excess,
             doubtful=select(
                 state.active,
-                may_lack_values(problem, kept.values, residuals, allowed, self.block),
+                may_lack_values(problem, kept.values, allowed, self.block),
                 state.doubtful,
             ),
             active=active,

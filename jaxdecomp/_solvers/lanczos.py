@@ -30,6 +30,9 @@ from jaxdecomp._solvers.basis import small_pairs
 
 # The recurrence aims at this share of `tol`, and leaves the rest to rounding.
 _TOL_SHARE = 0.8
+# A value a few `tol` beyond the last hides if the start vectors barely touch it. One or two vectors
+# do that far more often than four, so they go on to these shares.
+_NARROW_SHARES = {1: 0.01, 2: 0.1}
 
 
 class _Basis(NamedTuple):
@@ -147,7 +150,8 @@ class Lanczos(Solver):
 
     def _allowed(self, problem: Problem, values: Array, width: Array) -> Array:
         noise = problem.flat_rounding().eps * jnp.maximum(jnp.abs(values[0]), jnp.abs(values[-1]))
-        allowed = _TOL_SHARE * problem.tolerances(values[: problem.k], width) + noise / FLOOR
+        share = _NARROW_SHARES.get(self.block, _TOL_SHARE)
+        allowed = share * (problem.tolerances(values[: problem.k], width) + noise / FLOOR)
         return jnp.maximum(allowed, jnp.finfo(values.dtype).tiny)
 
     def _pairs(self, problem: Problem, state: _State) -> Pairs:
@@ -157,8 +161,8 @@ class Lanczos(Solver):
         values, residuals, met = state.values[:k], state.residuals[:k], state.excess <= 1
         norm = jnp.max(jnp.abs(state.values))
         rounding = problem.flat_rounding()._replace(level=norm, norm=norm)
-        allowed = self._allowed(problem, state.values, state.width) + FLOOR * rounding.eps * norm
-        complete = ~may_lack_values(problem, state.values, state.residuals, allowed, self.block)
+        allowed = problem.tolerances(values, state.width) + FLOOR * rounding.eps * norm
+        complete = ~may_lack_values(problem, state.values, allowed, self.block)
         if self.checked:
             ritz = Ritz(values, vectors, problem.images(vectors)).sharpened()
             ritz = ritz.take(jnp.argsort(-problem.merit(ritz.values, rounding.eps * norm)))

@@ -109,8 +109,7 @@ class Case:
             streamed = 4 * self.words * self.long * self.short > costs.cache
             block = costs.free_width * (2 if k > (12 if streamed else 32) else 1)
         else:
-            block = 2 if k <= 12 else 4 if k <= 24 else 8
-        block = 1 if k == 1 else block  # one pair has no copy to miss
+            block = 1 if k == 1 else 2 if k <= 12 else 4 if k <= 24 else 8
         keep = block * math.ceil((1.125 * k + 4) / block)
         roomy = k == 1 or (is_array and self.count < _LARGE_BATCH)
         size = keep + block * max(math.ceil(0.8 * keep / block), 12 if roomy else 6)
@@ -122,7 +121,8 @@ class Case:
         step = costs.step + self.step_time(block)
         stride = math.ceil(costs.eigh(size, self.words) / step) if is_array else 1
         # Two close values fill a block of two, so there a doubt about copies is common.
-        return Lanczos(block, keep, size, self.patience, stride, audited=block < min(k, 4))
+        audited = block < min(k, 4) or self.target.which == "magnitude"
+        return Lanczos(block, keep, size, self.patience, stride, audited)
 
     def refinement(self) -> Lanczos | None:
         """From k pairs that are known to be the leading ones."""

@@ -134,7 +134,8 @@ def read_cotangents(runs: Runs, of_values: Array, of_spins: Sides) -> Reading:
     gentle = jnp.abs(turning) <= change * typical + _LOPSIDED * gaps * _larger(slopes)
     gentle &= (gaps > eps * jnp.abs(runs.moved)) & ~_larger(runs.null) & ~runs.tied
 
-    rounded = jnp.abs(turning) <= 4 * eps * typical
+    # Where the loss ignores the values, a small turn cannot be a slope, so more of it is rounding.
+    rounded = jnp.abs(turning) <= jnp.where(_larger(slopes) == 0, 16, 4) * eps * typical
     # Outside runs, keep even that where the values' cotangents show a slope that could explain it.
     rise = gaps * _larger(jnp.abs(of_values))
     rounded &= pairs | (8 * rise <= eps * typical)
