@@ -13,7 +13,7 @@ from benchmarks.matrices import Draw, label
 from benchmarks.peers import gram_svd, matmul, plain_eigh, plain_svd
 
 
-def _row(draw: Draw, title: str, a: np.ndarray, ours, plain, **others) -> Row:
+def _row(draw: Draw, title: str, a: np.ndarray, ours, plain, by_gram=None) -> Row:
     """The value of `ours(a)` against a fixed target, with the gradient of that loss."""
     target = draw.normal(*jax.eval_shape(plain, a).shape)
 
@@ -24,7 +24,7 @@ def _row(draw: Draw, title: str, a: np.ndarray, ours, plain, **others) -> Row:
 
         return jax.grad(loss, has_aux=True)
 
-    rivals = {"plain": plain} | {f"plain, by {name}": f for name, f in others.items()}
+    rivals = {"plain": plain} | ({"plain, by AᴴA": by_gram} if by_gram else {})
     return Row(
         f"{title}, with gradient",
         jitted(step(ours), a, target),
@@ -43,14 +43,13 @@ def _of_eigh(a, f, k=None):
     return _product((v, w, v.mT), f)
 
 
-def _polar(draw: Draw, a: np.ndarray, what: str, **others) -> Row:
+def _polar(draw: Draw, a: np.ndarray, what: str) -> Row:
     return _row(
         draw,
         f"polar factor, {what}{label(a.shape)}",
         a,
         lambda a: jd.svd(a).reconstruct(jnp.ones_like),
         lambda a: _product(plain_svd(a), jnp.ones_like),
-        **others,
     )
 
 
@@ -71,7 +70,7 @@ def low_rank(draw: Draw) -> Row:
         a,
         lambda a: jd.svd(a, k).reconstruct(),
         lambda a: _product(plain_svd(a, k)),
-        AᴴA=lambda a: _product(gram_svd(a, k)),
+        by_gram=lambda a: _product(gram_svd(a, k)),
     )
 
 
@@ -83,7 +82,7 @@ def spectral_norm(draw: Draw) -> Row:
         a,
         lambda a: a / jd.svd(a, 1).S[0],
         lambda a: a / jnp.linalg.norm(a, 2),
-        AᴴA=lambda a: a / jnp.linalg.eigvalsh(matmul(a.T, a))[-1] ** 0.5,
+        by_gram=lambda a: a / jnp.linalg.eigvalsh(matmul(a.T, a))[-1] ** 0.5,
     )
 
 
