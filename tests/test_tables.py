@@ -70,8 +70,8 @@ def test_a_column_that_is_constant_but_for_rounding(form, dtype):
 def test_masks_and_missing_times_are_refused():
     masked, times = np.ma.masked_less(X, -5), np.abs(X).astype(int).astype("m8[s]")
     np.testing.assert_allclose(jd.svd(times, 1).S, jd.svd(times.astype(int), 1).S)
-    times[0, 0] = np.timedelta64("NaT")
-    mixed = np.array([[np.timedelta64("NaT"), *X[0, 1:]], X[1]], object)
+    times[0, 0] = np.timedelta64("NaT", "s")
+    mixed = np.array([[np.timedelta64("NaT", "s"), *X[0, 1:]], X[1]], object)
     fitted = PCA(2).fit(X)
     calls = jd.svd, jd.pca, jd.moments, jd.whiten, PCA(2).fit, PCA(2).partial_fit, fitted.transform
     for call in calls:

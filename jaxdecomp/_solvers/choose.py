@@ -26,6 +26,8 @@ _MAX_GATHERED = 2**26
 _WORTH_REFINING = 20e3
 _WORTH_ITERATING = 300e3
 _ALL_THE_PATIENCE = 2**31 - 1
+# A filter that needs more cycles than this has mostly stalled, on its own rounding in a huge tie.
+_FILTER_PATIENCE = 200
 
 
 def choose(
@@ -145,7 +147,8 @@ def _careful(case: Case) -> Solver:
 def _iterative(case: Case) -> Solver:
     krylov, preconditioned = case.krylov(), case.preconditioned()
     if krylov and preconditioned:
-        return Fallback(replace(krylov, patience=_ALL_THE_PATIENCE), preconditioned)
+        patience = _FILTER_PATIENCE if case.filters else _ALL_THE_PATIENCE
+        return Fallback(replace(krylov, patience=patience), preconditioned)
     return krylov or case.direct()
 
 
