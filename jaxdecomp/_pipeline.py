@@ -47,7 +47,7 @@ def run(
     quick = solver if is_traced(arguments) else solver.without_fallbacks()
     result: Any = program(*arguments, solver=quick)
     outcome = None if is_traced(result.info.status) else worst_status(result.info.status)[0]
-    if outcome == Status.CONVERGED and quick is not solver:
+    if outcome == Status.CONVERGED:
         return result
     if quick != solver and outcome in (None, Status.NOT_CONVERGED):
         result = program(*arguments, solver=solver)

@@ -16,15 +16,14 @@ from helpers import (
 import jaxdecomp as jd
 
 
+def hard_spectra(n):
+    steps = np.arange(n)
+    return [np.ones(n), np.zeros(n), steps // 2, 1 + 1e-7 * steps, 1e-4**steps]
+
+
 @pytest.mark.parametrize("n", [2, 3, 6])
 def test_every_member_of_a_mixed_batch(n, dtype):
-    spectra = [
-        np.ones(n),
-        np.zeros(n),
-        np.arange(n) // 2,
-        1 + 1e-7 * np.arange(n),
-        1e-4 ** np.arange(n),
-    ]
+    spectra = hard_spectra(n)
     special = [m for w in spectra for m in (np.diag(w), with_eigenvalues(w, dtype))]
     a = hermitian(gaussian((300, n, n), dtype))
     a[:30] = [scale * m for m in special for scale in (1, 1e-25, 1e25)]
@@ -42,13 +41,7 @@ def test_every_member_of_a_mixed_batch(n, dtype):
 @pytest.mark.parametrize("shape", [(2, 2), (3, 3), (4, 12), (9, 8)])
 def test_singular_values_of_every_member(shape, dtype):
     n = min(shape)
-    spectra = [
-        np.ones(n),
-        np.zeros(n),
-        np.arange(n) // 2,
-        1 + 1e-7 * np.arange(n),
-        1e-4 ** np.arange(n),
-    ]
+    spectra = hard_spectra(n)
     special = [with_singular_values(shape, s, dtype) for s in spectra]
     special += [np.eye(*shape) * np.resize(s, shape[1]) for s in spectra]
     a = gaussian((3000, *shape), dtype)

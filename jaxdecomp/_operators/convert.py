@@ -26,8 +26,8 @@ def working_dtype(dtype: np.dtype) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64 if dtype.itemsize > 4 else np.float32)
 
 
-def refuse_hidden_holes(x: Any) -> None:
-    """Masked cells and NaT, which a conversion would turn into ordinary numbers."""
+def refuse_hidden_holes(x: Any) -> np.ndarray:
+    """`np.asarray(x)`, unless that would turn masked cells or NaT into ordinary numbers."""
     if any(map(np.ma.is_masked, jax.tree.leaves(x) if isinstance(x, list | tuple) else [x])):
         raise ValueError("the input is a masked array; fill or drop its masked entries first")
     array = np.asarray(x)
@@ -36,6 +36,7 @@ def refuse_hidden_holes(x: Any) -> None:
         times = [cell for cell in array.flat if isinstance(cell, np.timedelta64 | np.datetime64)]
     if np.any([np.isnat(time).any() for time in times]):
         raise ValueError("the input holds NaT, a missing time; fill or drop such entries first")
+    return array
 
 
 def as_numbers(x: Any) -> Array | np.ndarray:
@@ -44,8 +45,7 @@ def as_numbers(x: Any) -> Array | np.ndarray:
         return x
     if isinstance(x, list | tuple) and any(isinstance(part, Array) for part in jax.tree.leaves(x)):
         return jnp.asarray(x)
-    refuse_hidden_holes(x)
-    array = np.asarray(x)
+    array = refuse_hidden_holes(x)
     array = array.astype(np.int64) if array.dtype.kind == "m" else array
     if array.dtype == bool or jnp.issubdtype(array.dtype, jnp.number):
         return array
