@@ -91,7 +91,8 @@ def worst_status(status: Array) -> tuple[Status, str]:
     """The gravest status of a batch, and words for the member that has it."""
     if not (status.is_fully_addressable or status.is_fully_replicated):  # other processes hold some
         return Status(int(jax.device_get(status.max()))), "a batch member"
-    codes = jax.device_get(status)
+    with jax.transfer_guard_device_to_host("allow"):  # `device_get` takes several times as long
+        codes = np.asarray(status)
     if codes.ndim == 0:
         return Status(int(codes)), "the input"
     worst = Status(int(codes.max(initial=0)))

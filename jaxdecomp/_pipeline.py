@@ -6,8 +6,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from jax import Array
+from jax.core import Tracer
 
 from jaxdecomp._failure import Info, enforce, make_info, worst_status
+from jaxdecomp._jax.rules import deferred
 from jaxdecomp._jax.transforms import is_traced
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._problems.base import Problem
@@ -31,10 +33,15 @@ def reads_entries(operator: Operator, solver: Solver, hermitian: bool = False) -
 
 def decompose(problem: Problem, solver: Solver) -> tuple[Subspace, Info]:
     """Solve one batch member, and attach the derivative rule."""
-    pairs, survey = solver.solve(problem), problem.survey
+    pairs, survey = deferred(solver.solve, problem), problem.survey
     residuals, matvecs = pairs.residuals * survey.scale, pairs.matvecs + survey.matvecs
     info = make_info(survey.status, pairs.converged, residuals, matvecs)
     return problem.subspace(pairs, functools.partial(solve_outside, solver.direct)), info
+
+
+@functools.lru_cache(1024)
+def _first_stage(solver: Solver) -> Solver:
+    return solver.without_fallbacks()
 
 
 def run(
@@ -44,9 +51,11 @@ def run(
 
     On concrete values the fallbacks are compiled only if they turn out to be needed.
     """
-    quick = solver if is_traced(arguments) else solver.without_fallbacks()
+    quick = solver if is_traced(arguments) else _first_stage(solver)
     result: Any = program(*arguments, solver=quick)
-    outcome = None if is_traced(result.info.status) else worst_status(result.info.status)[0]
+    outcome = (
+        None if isinstance(result.info.status, Tracer) else worst_status(result.info.status)[0]
+    )
     if outcome == Status.CONVERGED:
         return result
     if quick != solver and outcome in (None, Status.NOT_CONVERGED):

@@ -18,6 +18,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
@@ -55,7 +56,7 @@ _MAX_STEPS = 8
 
 
 def default_tol(dtype: DTypeLike) -> float:
-    return 1e-5 if jnp.finfo(dtype).bits == 32 else 1e-10
+    return 1e-5 if np.finfo(dtype).bits == 32 else 1e-10
 
 
 def rounding_unit(noise: Array) -> Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdecomp._failure import Info, make_info
-from jaxdecomp._jax.rules import vanishing
+from jaxdecomp._jax.rules import deferred, vanishing
 from jaxdecomp._kernels.products import adjoint, column_norms, inner, matmul
 from jaxdecomp._kernels.random import fill_block, fold
 from jaxdecomp._kernels.span import span
@@ -38,7 +38,7 @@ def sketch(problem: Singular, width: int, steps: int) -> tuple[Subspace, Info]:
     # The small problem is Aᴴ Q. Its entries are rounded sums, so its errors are those of A.
     unit = survey._replace(scale=jnp.ones_like(survey.scale))
     small = Singular.pose(Dense(projected), problem.target, settings, None, True, known=unit)
-    pairs = Direct().solve(small)
+    pairs = deferred(Direct().solve, small)
     vectors = pairs.vectors[1], matmul(lax.stop_gradient(basis), pairs.vectors[0])
     rounding = problem.refined(problem.flat_rounding(), pairs.values, vectors, pairs.values)
     pairs = pairs._replace(errors=problem.errors(rounding, pairs.values, vectors))

@@ -176,7 +176,9 @@ def test_soft_modes_of_a_large_stiff_chain(dtype):
 def test_a_shift_does_not_cost_the_vectors(n, form):
     a = (400 * scipy.sparse.eye_array(n) - (n // 330) ** 2 * path_laplacian(n)).astype(np.float32)
     fiedler = np.cos(np.pi * (np.arange(n) + 0.5) / n) * (2 / n) ** 0.5
-    assert abs(fiedler @ jd.eigh(a.toarray() if form else a, 2).eigenvectors[:, 1]) > 0.99
+    # The longest path has a gap below the default `tol` times the spectrum's width.
+    result = jd.eigh(a.toarray(), 2) if form else jd.eigh(a, 2, tol=2e-6)
+    assert abs(fiedler @ result.eigenvectors[:, 1]) > 0.99
 
 
 @pytest.mark.parametrize("solver", [solvers.DIRECT, solvers.LANCZOS])

@@ -8,6 +8,7 @@ import solvers
 from helpers import (
     assert_eigenpairs,
     assert_triplets,
+    equations,
     gaussian,
     with_eigenvalues,
     with_singular_values,
@@ -16,9 +17,6 @@ from test_eigh import SPECTRA as EIGENVALUES
 from test_svd import SPECTRA as SINGULAR_VALUES
 
 import jaxdecomp as jd
-from jaxdecomp._problems.base import Target
-from jaxdecomp._problems.hermitian import Hermitian
-from jaxdecomp._solvers.choose import choose
 from jaxdecomp._solvers.gram import ViaGram
 from jaxdecomp._solvers.lanczos import Lanczos
 
@@ -60,11 +58,11 @@ def test_the_refinement_mends_what_the_gram_matrix_blurs():
     assert_triplets(jd.svd(a, 8, method=refinement, init=start), a)
 
 
-@pytest.mark.parametrize("condition", [3, 10, 30, 1e3])
+@pytest.mark.parametrize("condition", [3, 30, 300, 1e3, 1e5])
 def test_every_triplet_through_the_gram_matrix(condition):
     a = with_singular_values((400, 60), np.geomspace(condition, 1, 60), np.float32)
     result = jd.svd(a, method=ViaGram(solvers.DIRECT), strict=False)
-    assert result.info.converged == (condition < 100) or condition == 30
+    assert result.info.converged == (condition < 1e4)
     if result.info.converged:
         assert_triplets(result, a)
         true = np.linalg.norm(a.astype(float) @ result.Vh.T - result.U * result.S[None], axis=0)
@@ -95,19 +93,55 @@ def test_init_gives_signs_and_is_a_start_where_work_is_capped():
     assert jd.svd(a, 4, init=cold, max_iter=1, strict=False).info.residuals.max() < 1e-4
 
 
-@pytest.mark.parametrize("k", [1, 8])
-def test_a_function_takes_half_the_memory_of_the_careful_solver(k):
-    field = gaussian(2**18, np.float32)
+@pytest.mark.parametrize(("k", "vectors"), [(1, 64), (8, 180)])
+def test_a_long_function_takes_little_memory_and_still_has_a_fallback(k, vectors):
+    field = np.linspace(0.5, 0.8, 2**18, dtype=np.float32)
+    field[:8], field[-1] = 1, -1e6  # tied, and with a penalty
 
-    def vectors(pick):
-        def top(field):
-            operator = jd.operator(lambda v: field * v, field)
-            return tuple(jd.eigh(operator, k, method=pick(choose(Hermitian, operator, Target(k)))))
+    def top(field):
+        return jd.eigh(jd.operator(lambda v: field * v, field), k).eigenvalues
 
-        return jax.jit(top).lower(field).compile().memory_analysis().temp_size_in_bytes
+    compiled = jax.jit(top).lower(field).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < vectors * field.nbytes
+    np.testing.assert_allclose(compiled(field), 1, rtol=1e-5)
 
-    quick, careful = (vectors(lambda s, i=i: (s.first, s.second.first)[i]) for i in (0, 1))
-    assert quick < careful / 2
+
+def test_a_large_basis_is_projected_on_once_and_stays_orthonormal():
+    n = 2**14
+    rank_three = np.append([3.0, 2, 1], np.zeros(n - 3))
+    for values in (np.arange(1, n + 1) ** -0.1, 5 + np.arange(1, n + 1) ** -0.5, rank_three):
+        d = values.astype(np.float32)
+        w, v = jd.eigh(jd.operator(lambda v, d=d: d * v, d), 3, method=solvers.NARROW)
+        np.testing.assert_allclose(w, d[:3], rtol=1e-5)
+        np.testing.assert_allclose(v.T @ v, np.eye(3), atol=1e-5)
+
+
+def test_what_a_function_computes_from_its_closure_is_computed_once():
+    x = gaussian(50, np.float32)
+
+    def operator(width, product):
+        return jd.operator(lambda v: product(jnp.exp(-width * (x[:, None] - x[None]) ** 2), v), x)
+
+    def exponentials(operator):
+        jaxpr = operator.prepared().forward.code.jaxpr
+        return sum(equation.primitive.name == "exp" for equation in equations(jaxpr))
+
+    def fused(kernel, v):
+        return jnp.sum(kernel * v[None], axis=1)
+
+    width = jnp.float32(2)
+    assert [exponentials(operator(width, product)) for product in (jnp.matmul, fused)] == [0, 1]
+    top = jax.value_and_grad(lambda w, product: jd.eigh(operator(w, product), 1).eigenvalues[0])
+    np.testing.assert_allclose(top(width, jnp.matmul), top(width, fused), rtol=1e-4)
+
+
+def test_a_batch_in_chunks_keeps_each_member_in_its_place():
+    a = gaussian((101, 100, 70), np.float32) * np.arange(1, 102, dtype=np.float32)[:, None, None]
+    a[50, 0, 0] = np.nan
+    found = jax.jit(jax.vmap(lambda a: jd.svd(a, 2).S, 1))(a.swapaxes(0, 1))
+    a[50] = 0
+    expected = np.where(np.arange(101)[:, None] == 50, np.nan, np.linalg.svdvals(a)[:, :2])
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
 
 
 def test_a_large_function_takes_its_columns_in_turn():

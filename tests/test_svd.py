@@ -48,7 +48,7 @@ def test_hard_spectra(dtype, method, subtests):
 
 @pytest.mark.parametrize("shape", [(4200, N), (60, 4200)])
 def test_hard_spectra_through_the_gram_matrix(shape, subtests):
-    solver = Fallback(ViaGram(solvers.DIRECT, in_slabs=True), solvers.BY_RANGE)
+    solver = Fallback(ViaGram(solvers.DIRECT), solvers.BY_RANGE)
     check_spectra(shape, np.dtype(np.float32), subtests, method=solver)
 
 
@@ -131,7 +131,7 @@ def test_fixed_sketch_reports_its_true_residuals():
 
 def test_a_wide_gram_matrix_in_panels():
     a = gaussian((4200, 400), np.float32)
-    assert_triplets(jd.svd(a, 3, method=ViaGram(solvers.DIRECT, in_slabs=True)), a)
+    assert_triplets(jd.svd(a, 3, method=ViaGram(solvers.DIRECT)), a)
 
 
 def test_iterative_solvers_do_not_copy_the_matrix():

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxdecomp._jax.transforms import beside, is_traced
+from jaxdecomp._jax.transforms import is_traced, place_of
 from jaxdecomp._kernels.scaling import power_of_two, reciprocal
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._problems.base import Settings
@@ -33,15 +33,17 @@ def make_settings(
         raise ValueError(f"max_iter must be a positive integer or None, but got {max_iter!r}")
     if isinstance(max_iter, int):
         max_iter = min(max_iter, 2**31 - 1)
-    real = jnp.finfo(operator.dtype).dtype
+    real, place = np.finfo(operator.dtype).dtype, place_of(operator)
     return Settings(
-        beside(operator, default_tol(real) if tol is None else tol, real),
-        beside(operator, DEFAULT_MAX_ITER if max_iter is None else max_iter, np.int32),
-        beside(operator, _key_words(key), np.uint32),
+        place(default_tol(real) if tol is None else tol, real),
+        place(DEFAULT_MAX_ITER if max_iter is None else max_iter, np.int32),
+        place(_key_words(key), np.uint32),
     )
 
 
 def _is_scalar(value: Any, kind: type, in_range: Any) -> bool:
+    if type(value) is int:
+        return in_range(value)
     if not isinstance(value, numbers.Real | np.ndarray | Array) or np.ndim(value) != 0:  # type: ignore[arg-type]
         return False
     dtype = value.dtype if hasattr(value, "dtype") else np.asarray(value).dtype

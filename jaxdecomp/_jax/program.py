@@ -5,6 +5,7 @@ compared by content, and a function that is built again around new values does n
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -53,15 +54,40 @@ class Program:
         hidden = zip(self.closure, self.code.jaxpr.invars, strict=False)
         return run(*(retyped(x, axes_of(variable.aval)) for x, variable in hidden), *leaves)
 
+    def hoisted(self) -> "Program":
+        """The same function, with what depends on the closure alone computed now, and once.
+
+        That is a Hessian's forward pass, or a kernel matrix. XLA would repeat it in every product.
+        An array larger than any that the function multiplies is left for XLA to fuse away.
+        """
+        jaxpr, count = self.code.jaxpr, len(self.closure)
+        moving, _ = _split(jaxpr, count, math.inf)
+        products = (
+            eqn for eqn in moving if eqn.primitive.name.startswith(("dot_general", "conv_g"))
+        )
+        largest = max(
+            (_size(x) for eqn in products for x in (*eqn.invars, *eqn.outvars)), default=0
+        )
+        moving, early = _split(jaxpr, count, largest)
+        if not early or jaxpr.effects or self.code.varying:
+            return self
+        known = [*jaxpr.invars[:count], *(x for eqn in early for x in eqn.outvars)]
+        read = {id(x) for xs in (jaxpr.outvars, *(eqn.invars for eqn in moving)) for x in xs}
+        needed, names = [x for x in known if id(x) in read], jaxpr.debug_info.with_unknown_names()
+        first = core.Jaxpr([], jaxpr.invars[:count], needed, early, jaxpr.effects, names)
+        rest = core.Jaxpr(
+            [], [*needed, *jaxpr.invars[count:]], jaxpr.outvars, moving, jaxpr.effects, names
+        )
+        closure = Program(self.closure, dataclasses.replace(self.code, jaxpr=first))([])
+        return Program(closure, _Code((self.code.fingerprint, "hoisted"), rest, frozenset()))
+
     @property
     def fills_a_cpu(self) -> bool:
         """Whether batching gains nothing: its arrays are large, and it reads no matrix."""
         largest, pending = 0, [self.code.jaxpr]
         for jaxpr in pending:
             for eqn in jaxpr.eqns:
-                read, made = (
-                    [getattr(x.aval, "size", 0) for x in xs] for xs in (eqn.invars, eqn.outvars)
-                )
+                read, made = (list(map(_size, xs)) for xs in (eqn.invars, eqn.outvars))
                 is_product = eqn.primitive.name == "dot_general"
                 if eqn.primitive.name.startswith(("gather", "scatter", "bc", "tri")) or (
                     is_product and max(read) > 32 * max(*made, min(read))
@@ -70,6 +96,25 @@ class Program:
                 largest = max(largest, *made, 0)
                 pending += core.jaxprs_in_params(eqn.params)
         return largest >= 2**14
+
+
+def _size(atom: Any) -> int:
+    return getattr(atom.aval, "size", 0)
+
+
+def _split(jaxpr: core.Jaxpr, fixed: int, largest: float) -> tuple[list[Any], list[Any]]:
+    """The equations that must wait for the arguments after the first `fixed`, and the others."""
+    waiting, late, early = set(map(id, jaxpr.invars[fixed:])), [], []
+    for eqn in jaxpr.eqns:
+        if (
+            waiting.isdisjoint(map(id, eqn.invars))
+            and max(map(_size, eqn.outvars), default=0) <= largest
+        ):
+            early.append(eqn)
+        else:
+            late.append(eqn)
+            waiting.update(map(id, eqn.outvars))
+    return late, early
 
 
 def trace(

@@ -12,9 +12,11 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Primitive
+from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from jaxdecomp._jax.chunks import vmap_in_cache
+from jaxdecomp._jax.platform import Platform, lowering_for, platform, runs_on
 from jaxdecomp._jax.transforms import own_settings
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -33,9 +35,10 @@ class _Rule(NamedTuple):
     transpose: Callable[[Leaves, Leaves], Leaves]
     linear: int
     types: Callable[..., Sequence[Any]]  # of the output, from those of the arguments
+    vmap: Callable[..., Any]  # what maps `value` over a batch
 
 
-_ruled = Primitive("jaxdecomp_ruled")
+_ruled = core.Primitive("jaxdecomp_ruled")
 _ruled.multiple_results = True
 
 
@@ -45,6 +48,7 @@ def with_tangent(
     transpose: Callable[..., Any] | None = None,
     differentiated: Callable[..., Any] | None = None,
     like: Any = None,
+    vmap: Callable[..., Any] = jax.vmap,
 ) -> Callable[[Function], Function]:
     """Give a function of pytrees the tangent `tangent(along, output, *arguments)`.
 
@@ -55,6 +59,7 @@ def with_tangent(
             apply it to tangents. It takes the output's cotangent in that place.
         differentiated: the function that gives the output while it is being differentiated.
         like: a pytree with the output's types. It spares tracing a function that may never run.
+        vmap: a stand-in for `jax.vmap`, for the function itself.
     """
     known, structure = jax.tree.flatten(jax.tree.map(jax.typeof, like))
 
@@ -65,11 +70,18 @@ def with_tangent(
             leaves, inputs = jax.tree.flatten(arguments)
             outputs: Any = structure
 
-            @functools.partial(jax.jit, inline=True)  # one trace serves for types and lowering
-            def value(leaves: Leaves) -> Leaves:
+            def flat_function(*leaves: Array) -> Leaves:
                 nonlocal outputs
                 flat, outputs = jax.tree.flatten(function(*inputs.unflatten(leaves)))
                 return flat
+
+            @functools.cache  # one trace serves for types and lowering
+            def traced(platforms: tuple[Platform, Platform], *types: Any) -> core.ClosedJaxpr:
+                return jax.make_jaxpr(lambda *leaves: flat_function(*leaves))(*types)
+
+            def value(leaves: Leaves) -> Leaves:
+                jaxpr = traced((runs_on(), platform()), *map(jax.typeof, leaves))
+                return core.jaxpr_as_fun(jaxpr)(*leaves)
 
             def jvp(primals: Leaves, moving: dict[int, Array]) -> tuple[Leaves, Leaves]:
                 nonlocal outputs
@@ -93,9 +105,9 @@ def with_tangent(
                 return jax.tree.leaves(transpose(*arguments, outputs.unflatten(cotangents)))
 
             def types(*given: Any) -> Sequence[Any]:
-                return known or jax.make_jaxpr(value)(given).out_avals
+                return known or traced((runs_on(), platform()), *given).out_avals
 
-            flat = _ruled.bind(*leaves, rule=_Rule(value, jvp, transposed, linear, types))
+            flat = _ruled.bind(*leaves, rule=_Rule(value, jvp, transposed, linear, types, vmap))
             return outputs.unflatten(flat)
 
         return ruled  # type: ignore[return-value]
@@ -103,14 +115,18 @@ def with_tangent(
     return decorate
 
 
-def _evaluate(*leaves: Array, rule: _Rule) -> Leaves:
-    with own_settings():
+def _evaluate(*leaves: Array, rule: _Rule, target: Platform | None = None) -> Leaves:
+    with own_settings(), lowering_for(target or runs_on()):
         return rule.value(leaves)
 
 
 def _types(*types: Any, rule: _Rule) -> Any:
-    with own_settings():
+    with own_settings(), lowering_for(runs_on()):
         return rule.types(*types)
+
+
+def _lowering(target: Platform) -> Any:
+    return mlir.lower_fun(functools.partial(_evaluate, target=target))
 
 
 def _jvp(primals: Leaves, tangents: Sequence[Any], *, rule: _Rule) -> Any:
@@ -151,7 +167,7 @@ def _batch(axis: Any, leaves: Leaves, places: Sequence[int | None], *, rule: _Ru
         return batched(list(others), cotangents)
 
     def value(leaves: Leaves) -> Leaves:
-        return jax.vmap(rule.value, (tuple(places),))(tuple(leaves))
+        return rule.vmap(lambda *member: rule.value(member), tuple(places))(*leaves)
 
     def types(*given: Any) -> Sequence[Any]:
         def on_one(*member: Array) -> list[Array]:
@@ -159,16 +175,23 @@ def _batch(axis: Any, leaves: Leaves, places: Sequence[int | None], *, rule: _Ru
 
         return jax.make_jaxpr(jax.vmap(on_one, places))(*given).out_avals
 
-    found = _ruled.bind(*leaves, rule=_Rule(value, jvp, transpose, rule.linear, types))
+    found = _ruled.bind(*leaves, rule=_Rule(value, jvp, transpose, rule.linear, types, rule.vmap))
     return found, [0] * len(found)
 
 
 _ruled.def_impl(_evaluate)
 _ruled.def_abstract_eval(_types)
-mlir.register_lowering(_ruled, mlir.lower_fun(_evaluate))
+mlir.register_lowering(_ruled, _lowering("gpu"))
+mlir.register_lowering(_ruled, _lowering("cpu"), "cpu")
+mlir.register_lowering(_ruled, _lowering("tpu"), "tpu")
 ad.primitive_jvps[_ruled] = _jvp
 ad.primitive_transposes[_ruled] = _transpose
 batching.fancy_primitive_batchers[_ruled] = _batch
+
+
+def deferred(function: Callable[[Any], Any], argument: Any) -> Any:
+    """`function(argument)` as a constant, traced once its platform and its batch are known."""
+    return with_tangent(unchanged, vmap=vmap_in_cache)(function)(jax.lax.stop_gradient(argument))
 
 
 def unchanged(along: Along, *_: Any) -> Any:

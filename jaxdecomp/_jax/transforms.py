@@ -36,26 +36,45 @@ def is_traced(tree: Any) -> bool:
 
 def beside(tree: Any, value: Any, dtype: DTypeLike) -> Array:
     """`value` where the arrays of `tree` are, by no transfer that `transfer_guard` would refuse."""
-    if isinstance(value, Array):
-        return value.astype(dtype)
-    host = np.asarray(value, dtype)
-    first = next(iter(jax.tree.leaves(tree)), None)
-    if not isinstance(first, Array) or is_traced(first) or not first.is_fully_addressable:
-        return jax.device_put(host)
-    return _placed(host.tobytes(), host.dtype, host.shape, first.committed and first.sharding)
+    return place_of(tree)(value, dtype)
+
+
+def place_of(tree: Any) -> Callable[[Any, DTypeLike], Array]:
+    """`beside`, for several values."""
+    first, near = next(iter(jax.tree.leaves(tree)), None), None
+    if (
+        isinstance(first, Array)
+        and not isinstance(first, jax.core.Tracer)
+        and first.is_fully_addressable
+    ):
+        near = first.committed and first.sharding
+
+    def place(value: Any, dtype: DTypeLike) -> Array:
+        if near is not None and type(value) in (int, float, bool, tuple):
+            return _placed(value, dtype, near)
+        return value.astype(dtype) if isinstance(value, Array) else _put(value, dtype, near)
+
+    return place
+
+
+def _put(value: Any, dtype: DTypeLike, near: Any) -> Array:
+    where = near.update(spec=PartitionSpec()) if isinstance(near, NamedSharding) else near
+    return jax.device_put(np.asarray(value, dtype), where or None)
 
 
 @functools.lru_cache(256)
-def _placed(content: bytes, dtype: np.dtype, shape: tuple[int, ...], near: Any) -> Array:
-    where = near.update(spec=PartitionSpec()) if isinstance(near, NamedSharding) else near
+def _placed(value: Any, dtype: DTypeLike, near: Any) -> Array:
     with jax.ensure_compile_time_eval():
-        return jax.device_put(np.frombuffer(content, dtype).reshape(shape), where or None)
+        return _put(value, dtype, near)
 
 
 def may_be_sharded(matrix: Array) -> bool:
     """Whether one member of `matrix` may lie on several devices, so that it must not be copied."""
-    if not is_traced(matrix):
-        return matrix.sharding.shard_shape(matrix.shape)[-2:] != matrix.shape[-2:]
+    if not isinstance(matrix, jax.core.Tracer):
+        return (
+            matrix.sharding.num_devices > 1
+            and matrix.sharding.shard_shape(matrix.shape)[-2:] != matrix.shape[-2:]
+        )
     sharding = jax.typeof(matrix).sharding
     if any(axis is not None for axis in sharding.spec[-2:]):
         return True

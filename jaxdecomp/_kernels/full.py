@@ -8,14 +8,12 @@ from jax import Array, lax
 from jaxdecomp._jax.control import batch_max
 from jaxdecomp._kernels.jacobi import jacobi_eigh, jacobi_svd
 from jaxdecomp._kernels.products import adjoint, hermitian_part
-from jaxdecomp._kernels.stacks import in_chunks, library_call, on_whole_batch
+from jaxdecomp._kernels.stacks import library_call, on_whole_batch
 
 # Jacobi rotations win up to these sizes, and repay their compile time from this count.
 _JACOBI_EIGH = 6
 JACOBI_SVD = (24, 9)
 _JACOBI_COUNT = 256
-# They work on this many entries at a time, which stay in the cache.
-_JACOBI_ENTRIES = 2**14
 
 
 def _finite(matrix: Array) -> Array:
@@ -28,7 +26,7 @@ def full_eigh(matrices: Array) -> tuple[Array, Array]:
     """Descending eigenvalues and their vectors, for the Hermitian part."""
     (count, n, _), matrices = matrices.shape, hermitian_part(_finite(matrices))
     if 1 < n <= _JACOBI_EIGH and count >= _JACOBI_COUNT:
-        return in_chunks(jacobi_eigh, matrices, _JACOBI_ENTRIES // n**2)
+        return jacobi_eigh(matrices)
     eigh = partial(lax.linalg.eigh, symmetrize_input=False)
     vectors, values = library_call(eigh, -matrices, 5 * n**3)
     return -values, vectors
@@ -49,7 +47,7 @@ def full_svd(matrices: Array) -> tuple[Array, Array, Array]:
         return lax.cond(batch_max(~worked), lambda: by_library(stack), lambda: found)
 
     if 1 < n <= min(m, JACOBI_SVD[1]) and m <= JACOBI_SVD[0] and count >= _JACOBI_COUNT:
-        return in_chunks(by_rotations, matrices, _JACOBI_ENTRIES // (m * n))
+        return by_rotations(matrices)
     return by_library(matrices)
 
 

@@ -6,6 +6,8 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdecomp._jax.platform import on_cpu
+
 HIGHEST = lax.Precision.HIGHEST
 # Sums this short are written out. In a large batch they then fuse with their neighbours, where a
 # library call for each member would cost more than its arithmetic.
@@ -14,6 +16,9 @@ _WRITTEN_OUT = 4
 # the error then grows in proportion to their number, which matters from `_LONG` terms on.
 _BLOCKED = 4
 _LONG = 1024
+
+# From this size on, a CPU multiplies complex matrices faster as real ones.
+_SPLIT = 192
 
 
 def _fold_rows(
@@ -50,6 +55,14 @@ def _widened(x: Array, axis: int, terms: int, outputs: tuple[int, int]) -> Array
 def matmul(a: Array, b: Array) -> Array:
     """a b, over any leading axes."""
     terms, (rows, columns) = a.shape[-1], (a.shape[-2], b.shape[-1])
+    if (
+        jnp.iscomplexobj(a)
+        and jnp.iscomplexobj(b)
+        and min(rows, terms, columns) >= _SPLIT
+        and on_cpu()
+    ):
+        real_form = jnp.block([[b.real, b.imag], [-b.imag, b.real]])
+        return lax.complex(*jnp.split(matmul(jnp.block([a.real, a.imag]), real_form), 2, axis=-1))
     a, b = _widened(a, -2, terms, (rows, columns)), _widened(b, -1, terms, (rows, columns))
     return jnp.matmul(a, b, precision=HIGHEST)[..., :rows, :columns]
 
@@ -92,9 +105,10 @@ def column_norms(a: Array) -> Array:
 
 def along_rows(rows: Array, block: Array) -> Array:
     """Qᴴ block, for a basis Q that is stored as its transpose."""
-    if block.shape[1] == 1:  # XLA's product with one column is slow
-        return jnp.sum(rows.conj() * block.T, axis=1, keepdims=True)
-    return lax.optimization_barrier(matmul(rows.conj(), lax.optimization_barrier(block)))
+    if block.shape[1] == 1:  # XLA's product with one column is slow, or adds term by term
+        twice = lax.optimization_barrier(jnp.tile(block.T.conj(), (2, 1)))
+        return lax.optimization_barrier(jnp.inner(rows, twice, precision=HIGHEST))[:, :1].conj()
+    return lax.optimization_barrier(matmul(rows, lax.optimization_barrier(block.conj()))).conj()
 
 
 def from_rows(rows: Array, weights: Array) -> Array:

@@ -15,6 +15,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from jaxdecomp._jax.chunks import looped
+from jaxdecomp._jax.platform import runs_on
 from jaxdecomp._jax.transforms import own_settings
 
 Call = Callable[[Array], Any]
@@ -39,46 +41,24 @@ def on_whole_batch(call: Call) -> Call:
 
 def library_call(call: Call, stack: Array, cost: int) -> Any:
     """`call(stack)`, where JAX reckons with `cost` operations for each matrix."""
-    if not _MAY_DEADLOCK:
+    if not _MAY_DEADLOCK or runs_on() != "cpu":
         return call(stack)
     return in_chunks(call, stack, math.ceil(_UNSPLIT_COST / max(cost, 1)))
 
 
 def in_chunks(call: Call, stack: Array, chunk: int) -> Any:
-    """`call(stack)`. A CPU takes at most `chunk` matrices at a time."""
-    if len(stack) <= chunk:
-        return call(stack)
+    """`call(stack)`, on at most `chunk` matrices at a time."""
+    mesh = jax.typeof(stack).sharding.mesh
+    devices = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+    if devices == 1 or len(stack) <= chunk:
+        return looped(call, chunk, stack)
 
-    def looped(part: Array) -> Any:
-        steps = math.ceil(len(part) / chunk)
-        return _in_parts(lambda chunks: _joined(lax.map(call, chunks)), part, steps)
-
-    def on_cpu(stack: Array) -> Any:
-        mesh = jax.typeof(stack).sharding.mesh
-        devices = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
-        if devices == 1:
-            return looped(stack)
-        # A loop over a sharded batch would gather it, so each device loops over its own share.
-        shares = jax.NamedSharding(mesh, jax.P(mesh.auto_axes))
-
-        def shared(parts: Array) -> Any:
-            parts = lax.with_sharding_constraint(parts, shares)
-            found = jax.vmap(looped)(parts)
-            return _joined(lax.with_sharding_constraint(found, shares))
-
-        return _in_parts(shared, stack, devices)
-
-    return lax.platform_dependent(stack, cpu=on_cpu, default=call)
-
-
-def _joined(parts: Any) -> Any:
-    return jax.tree.map(lambda x: lax.collapse(x, 0, 2), parts)
-
-
-def _in_parts(call: Call, stack: Array, count: int) -> Any:
-    """`call` on `stack` as `count` equal parts. Copies of its first matrix fill the last."""
-    size = math.ceil(len(stack) / count)
-    filler = jnp.broadcast_to(stack[:1], (count * size - len(stack), *stack.shape[1:]))
-    padded = jnp.concatenate([stack, filler])
-    found = call(padded.reshape(count, size, *stack.shape[1:]))
-    return jax.tree.map(lambda x: x[: len(stack)], found)
+    # A loop over a sharded batch would gather it, so each device loops over its own share.
+    shares, size = jax.NamedSharding(mesh, jax.P(mesh.auto_axes)), math.ceil(len(stack) / devices)
+    filler = jnp.broadcast_to(stack[:1], (devices * size - len(stack), *stack.shape[1:]))
+    parts = jnp.concatenate([stack, filler]).reshape(devices, size, *stack.shape[1:])
+    found = jax.vmap(functools.partial(looped, call, chunk))(
+        lax.with_sharding_constraint(parts, shares)
+    )
+    found = lax.with_sharding_constraint(found, shares)
+    return jax.tree.map(lambda x: lax.collapse(x, 0, 2)[: len(stack)], found)

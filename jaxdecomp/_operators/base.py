@@ -2,15 +2,17 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxdecomp._jax.control import when
+from jaxdecomp._jax.control import batch_max, when
 from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._kernels.products import adjoint, hermitian_part
+
+Tree = TypeVar("Tree")
 
 _COLUMNS_AT_ONCE = 32
 
@@ -68,6 +70,14 @@ class Operator(abc.ABC):
         """The same map, laid out for many products; with its adjoint too, unless that is rare."""
         return self
 
+    def settled(self, use: Callable[["Operator"], Tree]) -> Tree:
+        """`use(self)`, for a `use` with many products: any branch in them is taken just once."""
+        return use(self)
+
+    def added_to(self, total: Array, factor: Array, block: Array) -> Array:
+        """total + factor · A block, in one pass where it can be. It need have no derivative."""
+        return total + factor * self.matmul(block)
+
     def diagonal(self) -> Array:
         """The diagonal of a square matrix whose entries are stored."""
         raise NotImplementedError
@@ -80,7 +90,7 @@ class Operator(abc.ABC):
         """The matrix of `f(row, column, entry)` over the stored entries."""
         raise NotImplementedError
 
-    def gram(self, factor: Array, flipped: bool, in_slabs: bool) -> Array:
+    def gram(self, factor: Array, flipped: bool) -> Array:
         """Bᴴ B as an array, where B is `factor` · A, or its adjoint if `flipped`."""
         view = Scaled(self.prepared(), factor, flipped)
         return view.by_columns(view.rmatmul)
@@ -145,6 +155,14 @@ class Scaled(Operator):
     def prepared(self, adjoint: bool = True) -> "Scaled":
         return Scaled(self.base.prepared(adjoint), self.factor, self.flipped)
 
+    def settled(self, use: Callable[[Operator], Tree]) -> Tree:
+        return self.base.settled(lambda base: use(Scaled(base, self.factor, self.flipped)))
+
+    def added_to(self, total: Array, factor: Array, block: Array) -> Array:
+        if self.flipped:
+            return super().added_to(total, factor, block)
+        return self.base.added_to(total, factor * self.factor.astype(self.dtype), block)
+
     def entries(self) -> Array:
         matrix = self.base.entries() * self.factor.astype(self.dtype)
         return adjoint(matrix) if self.flipped else matrix
@@ -177,6 +195,13 @@ class HermitianPart(Operator):
 
     def prepared(self, adjoint: bool = True) -> "HermitianPart":
         return HermitianPart(self.base.prepared(adjoint=False), self.skewed)
+
+    def settled(self, use: Callable[[Operator], Tree]) -> Tree:
+        if self.skewed is None:
+            return use(self)
+        return lax.cond(
+            batch_max(self.skewed), lambda: use(HermitianPart(self.base)), lambda: use(self.base)
+        )
 
     def entries(self) -> Array:
         return hermitian_part(self.base.entries())

@@ -12,14 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdecomp._jax.pytree import pytree
+from jaxdecomp._jax.control import stored
+from jaxdecomp._jax.platform import by_platform
+from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._kernels.products import matmul
 from jaxdecomp._kernels.scaling import power_of_two
 from jaxdecomp._operators.base import Operator
-from jaxdecomp._operators.dense import Dense
+from jaxdecomp._operators.dense import Dense, sum_over_slabs
 from jaxdecomp._operators.sparse import Sparse
 
 Elementwise = Callable[[Array], Array]
+
+_SLAB_ENTRIES = 2**18
 
 
 @pytree
@@ -30,17 +34,34 @@ class CentredDense(Dense):
     offset: Array
     row: Array
     column: Array
+    weighted: bool = static()  # if not, no row is dropped and all weigh 1
 
     def unweighted(self) -> Array:
-        return jnp.where(self.row != 0, self.matrix - self.origin - self.offset, 0) * self.column
+        deviations = self.matrix - self.origin - self.offset
+        return (
+            jnp.where(self.row != 0, deviations, 0) if self.weighted else deviations
+        ) * self.column
 
     def entries(self) -> Array:
         return self.unweighted() * self.row
 
     def column_sums(self, weights: Array, f: Elementwise) -> Array:
         """Σᵢ weightᵢ f(zᵢⱼ), with the rows' own factors left out of z."""
-        terms = f(self.unweighted())
-        return jnp.sum(weights.astype(terms.dtype) * terms, axis=0, keepdims=True)
+        (count, width), size = self.shape, max(_SLAB_ENTRIES // self.shape[1], 2)
+
+        def whole() -> Array:
+            terms = f(self.unweighted())
+            terms = weights.astype(terms.dtype) * terms if self.weighted else terms
+            return jnp.sum(terms, axis=0, keepdims=True)
+
+        def of_slab(slab: tuple[CentredDense, Array]) -> Array:
+            terms = f(slab[0].unweighted())
+            return matmul(slab[1].T.astype(terms.dtype), terms)
+
+        # A CPU fuses no selection into a sum, and is slow at short sums.
+        if self.sharded or not (self.weighted or count < width):
+            return stored(whole) if count > size else whole()  # or the sums would share a copy
+        return by_platform(lambda: sum_over_slabs(of_slab, (self, weights), count, 0, size), whole)
 
 
 @pytree

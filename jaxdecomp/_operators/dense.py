@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdecomp._jax.control import batch_max
+from jaxdecomp._jax.platform import by_platform
 from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._jax.rules import with_tangent
 from jaxdecomp._kernels.products import adjoint, from_rows, inner, matmul
@@ -80,8 +81,11 @@ class Dense(Operator):
         rows, columns = jnp.indices(self.shape, jnp.int32, sparse=True)
         return Dense(f(rows, columns, self.entries()), spread=self.spread)
 
-    def gram(self, factor: Array, flipped: bool, in_slabs: bool) -> Array:
-        return _gram_matrix(Scaled(self, factor, flipped), in_slabs)
+    def gram(self, factor: Array, flipped: bool) -> Array:
+        view = Scaled(self, factor, flipped)
+        if self.sharded or view.shape[0] < 2 * _SLAB_LENGTH:
+            return _whole_gram(view)
+        return by_platform(lambda: _gram_in_slabs(view), lambda: _whole_gram(view))
 
 
 @pytree
@@ -137,11 +141,9 @@ def sum_over_slabs(f: Callable[[Any], Any], tree: Any, length: int, axis: int, s
     return total(tree)
 
 
-def _gram_matrix(operator: Scaled, in_slabs: bool) -> Array:
-    """Aᴴ A for a view of a `Dense` operator. In slabs, only the lower triangle is computed."""
+def _gram_in_slabs(operator: Scaled) -> Array:
+    """Aᴴ A for a view of a `Dense` operator. Only the lower triangle is computed."""
     length, width = operator.shape
-    if not in_slabs or length < 2 * _SLAB_LENGTH:
-        return _whole_gram(operator)
     count = min(max(width // _PANEL_WIDTH, 1), 3)
     edges = [width * i // count for i in range(count + 1)]
 

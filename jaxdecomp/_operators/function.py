@@ -1,5 +1,6 @@
 """Operators made from JAX functions on arrays or pytrees."""
 
+import dataclasses
 import math
 import numbers
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from jax import Array, lax
 
 from jaxdecomp._jax.control import stored
 from jaxdecomp._jax.manual import as_varying, varying_axes
+from jaxdecomp._jax.platform import by_platform
 from jaxdecomp._jax.program import Program, trace
 from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._operators.base import Operator
@@ -85,6 +87,10 @@ class Function(Operator):
             return self.matmul(block)
         return self._on_columns(self.backward or self._derived_adjoint, block, *self.spaces[::-1])
 
+    def prepared(self, adjoint: bool = True) -> "Function":
+        backward = self.backward.hoisted() if self.backward and adjoint else self.backward
+        return dataclasses.replace(self, forward=self.forward.hoisted(), backward=backward)
+
     def _derived_adjoint(self, leaves: list[Array]) -> list[Array]:
         # Unlike `linear_transpose`, `vjp` sees through a `custom_vjp`. It gives Aᵀ, not Aᴴ.
         origin = [jnp.zeros(leaf.shape, leaf.dtype) for leaf in self.spaces[1].leaves]
@@ -96,12 +102,16 @@ class Function(Operator):
     ) -> Array:
         pieces = zip(source.split(block), source.leaves, strict=True)
         leaves = [piece.astype(leaf.dtype) for piece, leaf in pieces]
+
+        def together() -> list[Array]:
+            return jax.vmap(apply, in_axes=-1, out_axes=-1)(leaves)
+
+        def in_turn() -> list[Array]:
+            images = stored(lambda: lax.map(apply, [jnp.moveaxis(x, -1, 0) for x in leaves]))
+            return [jnp.moveaxis(x, 0, -1) for x in images]
+
         with jax.default_matmul_precision("highest"):
-            if self.forward.fills_a_cpu and jax.default_backend() == "cpu":
-                images = stored(lambda: lax.map(apply, [jnp.moveaxis(x, -1, 0) for x in leaves]))
-                images = [jnp.moveaxis(x, 0, -1) for x in images]
-            else:
-                images = jax.vmap(apply, in_axes=-1, out_axes=-1)(leaves)
+            images = by_platform(in_turn, together) if self.forward.fills_a_cpu else together()
         return target.join([image.astype(self.dtype) for image in images])
 
     def unflatten(self, block: Array, axis: int) -> Any:

@@ -175,6 +175,18 @@ def _chunk_sums(data: Array, columns: Array, block: Array) -> Array:
     return sum(terms[1:], terms[0])
 
 
+def _add_product(
+    total: Array | float, factor: Array | float, layout: _Layout, block: Array
+) -> Array:
+    def add_tail(step: Array, total: Array) -> Array:
+        data, columns = layout.tail
+        sums = _chunk_sums(data[step], columns[step], block)
+        return total.at[layout.tail_rows[step]].add(factor * sums)
+
+    head = total + factor * _chunk_sums(*layout.head, block)
+    return lax.fori_loop(0, batch_max(layout.tail_steps), add_tail, head)
+
+
 def _plain_tangent(along: Along, *_: Any) -> Array:
     return along(lambda source, layout, block: source.matmul(block))
 
@@ -182,13 +194,7 @@ def _plain_tangent(along: Along, *_: Any) -> Array:
 @with_tangent(_plain_tangent)
 def _packed_product(source: Sparse, layout: _Layout, block: Array) -> Array:
     """`source.matmul(block)`. Derivatives take the plain product, which JAX can transpose."""
-
-    def add_tail(step: Array, total: Array) -> Array:
-        data, columns = layout.tail
-        return total.at[layout.tail_rows[step]].add(_chunk_sums(data[step], columns[step], block))
-
-    head = _chunk_sums(*layout.head, block)
-    return lax.fori_loop(0, batch_max(layout.tail_steps), add_tail, head)
+    return _add_product(0.0, 1.0, layout, block)
 
 
 @pytree
@@ -207,6 +213,9 @@ class _Packed(Operator):
 
     def matmul(self, block: Array) -> Array:
         return _packed_product(self.source, self.forward, block)
+
+    def added_to(self, total: Array, factor: Array, block: Array) -> Array:
+        return _add_product(total, factor, self.forward, block)
 
     def rmatmul(self, block: Array) -> Array:
         if self.backward is None:

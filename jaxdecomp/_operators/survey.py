@@ -112,6 +112,7 @@ def survey_hermitian(
 ) -> tuple[Survey, Operator, Array]:
     """The survey, the Hermitian part over the scale and less a shift, and that shift."""
     if operator.storage == "function":  # it may have no adjoint to average with
+        operator = operator.prepared(adjoint=False)
         probes = random_block(seed, (operator.shape[1], _PROBES), operator.dtype)
         survey, images = _by_products(operator, probes)
         skew = _skew_from_form(probes, images)

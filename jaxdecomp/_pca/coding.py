@@ -68,7 +68,7 @@ def _paired(apply: Any, model: Coding, rows: Any, row_batch: tuple[int, ...]) ->
     return over_batch(apply, model_batch)(model, rows)
 
 
-def _standardized(model: Coding, data: Data, live: Array) -> Centred:
+def _standardized(model: Coding, data: Data, live: Array | None) -> Centred:
     dtype = jnp.promote_types(model.mean.dtype, data.operator.dtype)
     # Constants that XLA could see would be added to each other first, and the low part lost.
     mean, low = lax.optimization_barrier((model.mean[None], model.mean_low[None]))
@@ -79,8 +79,7 @@ def _standardized(model: Coding, data: Data, live: Array) -> Centred:
 @compiled
 def _transform(model: Coding, data: Data) -> Array:
     def member(model: Coding, data: Data) -> Array:
-        live = jnp.ones((data.operator.shape[0], 1), bool)
-        return _standardized(model, data, live).prepared().matmul(model.encoder)
+        return _standardized(model, data, None).prepared().matmul(model.encoder)
 
     return _paired(member, model, data, data.operator.batch_shape)
 
@@ -101,7 +100,7 @@ def _reconstruction_error(model: Coding, data: Data, weights: Array | None) -> A
     def member(model: Coding, rows: tuple[Data, Array | None]) -> Array:
         data, weights = rows
         w = jnp.ones(data.operator.shape[0], model.scale.dtype) if weights is None else weights
-        centred = _standardized(model, data, w[:, None] != 0)
+        centred = _standardized(model, data, None if weights is None else w[:, None] != 0)
         scores = centred.matmul(model.encoder)
         if isinstance(centred, Dense):
             errors = centred.entries() - matmul(scores, adjoint(model.encoder))

@@ -11,7 +11,6 @@ from jax import Array, lax
 from jax.experimental.sparse import JAXSparse
 
 from jaxdecomp._jax.control import select
-from jaxdecomp._kernels.products import matmul
 from jaxdecomp._kernels.scaling import epsilon, power_of_two, reciprocal, root
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.centred import Centred, CentredDense, CentredImplicitly, Elementwise
@@ -22,12 +21,10 @@ from jaxdecomp._operators.convert import (
     canonical_csr,
     working_dtype,
 )
-from jaxdecomp._operators.dense import Dense, sum_over_slabs
+from jaxdecomp._operators.dense import Dense
 from jaxdecomp._operators.sparse import Sparse
-from jaxdecomp._solvers.choose import uses_slabs
 from jaxdecomp._status import Status, fault, first_fault
 
-_SLAB_ENTRIES = 2**18
 _FAINT = 1e-3
 
 
@@ -85,18 +82,19 @@ def split_sum(large: Array, small: Array) -> tuple[Array, Array]:
     return total, (large - (fixed - taken)) + (small - taken)
 
 
-def shifted(data: Data, origin: Array, origin_low: Array, live: Array) -> Centred:
-    """The `live` rows less a (1, d) origin, with no digits lost to the origin's size."""
-    operator, low = data
+def shifted(data: Data, origin: Array, origin_low: Array, live: Array | None) -> Centred:
+    """The `live` rows, or all, less a (1, d) origin, with no digits lost to the origin's size."""
+    (operator, low), weighted = data, live is not None
+    live = jnp.ones((operator.shape[0], 1), bool) if live is None else live
     row, one = live.astype(operator.dtype), jnp.ones_like(origin)
     if isinstance(operator, Dense):
         if low is None:
             return CentredDense(
-                operator.matrix, origin, origin_low, row, one, spread=operator.spread
+                operator.matrix, origin, origin_low, row, one, weighted, spread=operator.spread
             )
         difference = (operator.matrix - origin) + (low - origin_low)
         zero = jnp.zeros_like(origin)
-        return CentredDense(difference, zero, zero, row, one, spread=operator.spread)
+        return CentredDense(difference, zero, zero, row, one, weighted, spread=operator.spread)
     if not isinstance(operator, Sparse):
         return CentredImplicitly(operator, None, origin + origin_low, row, one)
 
@@ -146,30 +144,21 @@ def summarize(data: Data, weights: Array | None, center: bool) -> Summary:
     w = given[:, None] / weight_unit
     per_weight = reciprocal(jnp.sum(w))
 
-    def averages(centred: Centred, *functions: Elementwise) -> list[Array]:
-        def slab_sums(slab: tuple[CentredDense, Array]) -> list[Array]:
-            # On a CPU, a product is several times faster than a sum down the columns.
-            terms = (f(slab[0].unweighted()) for f in functions)
-            return [matmul(slab[1].T.astype(x.dtype), x) for x in terms]
-
-        size = max(_SLAB_ENTRIES // width, 2)
-        if centred.storage == "array" and uses_slabs(centred) and count >= 2 * size:
-            totals = sum_over_slabs(slab_sums, (centred, w), count, 0, size)
-        else:
-            totals = [centred.column_sums(w, f) for f in functions]
-        return [total * per_weight.astype(total.dtype) for total in totals]
+    def average(centred: Centred, f: Elementwise) -> Array:
+        total = centred.column_sums(w, f)
+        return total * per_weight.astype(total.dtype)
 
     # Deviations from one of the entries are exact, and exactly zero in a constant column.
     zero = jnp.zeros((1, width), dtype)
     origin, origin_low = _origin(data, weights) if center else (zero, zero)
-    centred = shifted(data, origin, origin_low, w > 0)
-    offset, spread = averages(centred, lambda z: z, lambda z: jnp.abs(lax.stop_gradient(z)))
-    offset = offset if center else zero
+    centred = shifted(data, origin, origin_low, None if weights is None else w > 0)
+    offset = average(centred, lambda z: z) if center else zero
+    spread = average(lax.stop_gradient(centred), jnp.abs)
     unit = power_of_two(spread)
     centred = dataclasses.replace(
         centred, offset=centred.offset + offset, column=(1 / unit).astype(dtype)
     )
-    (variance,) = averages(centred, lambda z: (z.conj() * z).real)
+    variance = average(centred, lambda z: (z.conj() * z).real)
     mean, mean_low = split_sum(origin, origin_low + offset)
     return Summary(
         deviations=dataclasses.replace(centred, row=root(w * per_weight).astype(dtype)),

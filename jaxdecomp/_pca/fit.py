@@ -19,6 +19,7 @@ from jaxdecomp._jax.transforms import compiled, is_traced, over_batch
 from jaxdecomp._kernels.products import adjoint, column_norms, inner, matmul, real_diagonal
 from jaxdecomp._kernels.scaling import power_of_two, reciprocal, root
 from jaxdecomp._operators.base import Operator
+from jaxdecomp._operators.centred import Centred
 from jaxdecomp._operators.dense import Dense
 from jaxdecomp._operators.survey import Survey
 from jaxdecomp._pca.data import Data, Summary, as_data, as_weights, bessel, length, summarize
@@ -169,6 +170,17 @@ def choose_scaling(unit: Array, variance: Array, resolution: Array, standardize:
     return Scaling(factor, scale, size, jnp.sum(variance * factor * factor))
 
 
+def scaled_deviations(summary: Summary, standardize: bool) -> tuple[Centred, Scaling]:
+    """The matrix whose singular values are standard deviations."""
+    correction, deviations = bessel(summary.concentration), summary.deviations
+    scaling = choose_scaling(
+        summary.unit[0], summary.variance[0] * correction, summary.resolution[0], standardize
+    )
+    row = deviations.row * root(correction).astype(deviations.dtype)
+    column = deviations.column * scaling.factor.astype(deviations.dtype)
+    return dataclasses.replace(deviations, row=row, column=column), scaling
+
+
 def decompose_deviations(
     summary: Summary,
     standardize: bool,
@@ -177,16 +189,7 @@ def decompose_deviations(
     target: Target,
     solver: Solver,
 ) -> tuple[Subspace, Info, Scaling]:
-    """The SVD of the scaled deviations, whose singular values are standard deviations."""
-    correction, deviations = bessel(summary.concentration), summary.deviations
-    scaling = choose_scaling(
-        summary.unit[0], summary.variance[0] * correction, summary.resolution[0], standardize
-    )
-    operator = dataclasses.replace(
-        deviations,
-        row=deviations.row * root(correction).astype(deviations.dtype),
-        column=deviations.column * scaling.factor.astype(deviations.dtype),
-    )
+    operator, scaling = scaled_deviations(summary, standardize)
     one = jnp.ones_like(scaling.size)
     # Of an array, the summary has seen every entry already.
     known = Survey(one, 0 * one, summary.status, 0) if operator.storage == "array" else None

@@ -14,7 +14,6 @@ from jaxdecomp._jax.transforms import compiled, over_batch
 from jaxdecomp._kernels.scaling import power_of_two, reciprocal
 from jaxdecomp._pca.data import Data, as_data, as_weights, bessel, length, split_sum, summarize
 from jaxdecomp._pca.names import Names, column_order, names_of
-from jaxdecomp._solvers.choose import uses_slabs
 
 
 @pytree
@@ -101,7 +100,7 @@ def _moments(data: Data, weights: Array | None) -> tuple[Moments, Array]:
     def member(data: Data, weights: Array | None) -> tuple[Moments, Array]:
         summary = summarize(data, weights, center=True)
         deviations = summary.deviations
-        spread = deviations.gram(jnp.ones_like(summary.weight), False, uses_slabs(deviations))
+        spread = deviations.gram(jnp.ones_like(summary.weight), False)
         result = Moments(
             summary.weight,
             summary.mean[0],

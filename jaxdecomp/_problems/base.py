@@ -22,8 +22,8 @@ from jaxdecomp._subspace.runs import Resolution
 from jaxdecomp._subspace.subspace import Subspace
 
 Which = Literal["largest", "smallest", "magnitude"]
-# For each side, a function that takes a basis out of a block.
-Projectors = Sequence[Callable[[Array], Array] | None]
+# For each side, a function from a block and a seed to orthonormal columns that are new to a basis.
+Extenders = Sequence[Callable[[Array, Array], Array]]
 Point = TypeVar("Point")
 _SIZE_PROBES = 7
 
@@ -140,7 +140,7 @@ class Problem(abc.ABC):
         """The products that `Ritz` holds."""
 
     @abc.abstractmethod
-    def extend(self, outside: Projectors, block: Array, seed: Array) -> tuple[Sides, Sides]:
+    def extend(self, new_part: Extenders, block: Array, seed: Array) -> tuple[Sides, Sides]:
         """The vectors that `block` adds to a basis, and their images."""
 
     @abc.abstractmethod

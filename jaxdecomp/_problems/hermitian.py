@@ -6,17 +6,16 @@ from jax import Array, lax
 from jaxdecomp._jax.pytree import pytree
 from jaxdecomp._jax.rules import Along, with_tangent
 from jaxdecomp._kernels.full import full_eigh
-from jaxdecomp._kernels.orthonormal import orthonormalize
 from jaxdecomp._kernels.products import hermitian_part, inner, matmul, project_out
 from jaxdecomp._kernels.scaling import reciprocal
 from jaxdecomp._operators.base import HermitianPart, Operator, Scaled
 from jaxdecomp._operators.survey import survey_hermitian
 from jaxdecomp._problems.base import (
+    Extenders,
     Gap,
     Outside,
     Pairs,
     Problem,
-    Projectors,
     Settings,
     Target,
     hermitian_solve,
@@ -50,9 +49,9 @@ class Hermitian(Problem):
     def images(self, vectors: Sides) -> Sides:
         return (self.operator.matmul(vectors[0]),)
 
-    def extend(self, outside: Projectors, block: Array, seed: Array) -> tuple[Sides, Sides]:
+    def extend(self, new_part: Extenders, block: Array, seed: Array) -> tuple[Sides, Sides]:
         """A step of block Lanczos, with full reorthogonalisation."""
-        vectors = (orthonormalize(block, seed, outside[0]),)
+        vectors = (new_part[0](block, seed),)
         return vectors, self.images(vectors)
 
     def decompose(self, matrix: Array) -> tuple[Array, Sides]:

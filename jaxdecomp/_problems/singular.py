@@ -10,18 +10,17 @@ from jaxdecomp._jax.pytree import pytree
 from jaxdecomp._jax.rules import Along, latent, with_tangent
 from jaxdecomp._kernels.diagonal import inverted, scaled
 from jaxdecomp._kernels.full import full_svd
-from jaxdecomp._kernels.orthonormal import orthonormalize
 from jaxdecomp._kernels.products import adjoint, inner, matmul, project_out
 from jaxdecomp._kernels.random import fold
 from jaxdecomp._kernels.scaling import reciprocal
 from jaxdecomp._operators.base import Operator, Scaled
 from jaxdecomp._operators.survey import Survey, survey_general
 from jaxdecomp._problems.base import (
+    Extenders,
     Gap,
     Outside,
     Pairs,
     Problem,
-    Projectors,
     Settings,
     Target,
     hermitian_solve,
@@ -68,11 +67,11 @@ class Singular(Problem):
         right, left = vectors
         return self.operator.rmatmul(left), self.operator.matmul(right)
 
-    def extend(self, outside: Projectors, block: Array, seed: Array) -> tuple[Sides, Sides]:
+    def extend(self, new_part: Extenders, block: Array, seed: Array) -> tuple[Sides, Sides]:
         """A step of block Golub–Kahan–Lanczos, with full reorthogonalisation."""
-        right = orthonormalize(block, fold(seed, 0), outside[0])
+        right = new_part[0](block, fold(seed, 0))
         image = self.operator.matmul(right)
-        left = orthonormalize(image, fold(seed, 1), outside[1])
+        left = new_part[1](image, fold(seed, 1))
         return (right, left), (self.operator.rmatmul(left), image)
 
     def decompose(self, matrix: Array) -> tuple[Array, Sides]:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdecomp._jax.control import batch_max
+from jaxdecomp._kernels.orthonormal import orthonormalize
 from jaxdecomp._kernels.products import column_norms, inner, matmul
 from jaxdecomp._problems.base import Problem, Ritz
 from jaxdecomp._rounding import Sides
@@ -39,7 +40,9 @@ class Basis(NamedTuple):
 
         replaces = block.shape[1] == self.ancestry.size
         projectors = [None if replaces else partial(outside, basis) for basis in self.vectors]
-        vectors, images = problem.extend(projectors, block, seed)
+        vectors, images = problem.extend(
+            [partial(orthonormalize, project=p) for p in projectors], block, seed
+        )
         return Basis(vectors, images, column_norms(images[0])[None])
 
     def store(self, columns: "Basis", position: Array | int) -> "Basis":

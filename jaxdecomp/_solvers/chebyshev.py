@@ -74,7 +74,8 @@ class Chebyshev(Residuals):
     ) -> tuple[Array, Array]:
         degree = jnp.where(needed, memory.polynomial.degree, 1)
         polynomial = memory.polynomial._replace(degree=degree)
-        return _apply_filter(problem.operator, polynomial, block, image), degree - 1
+        filtered = problem.operator.settled(lambda a: _apply_filter(a, polynomial, block, image))
+        return filtered, degree - 1
 
     def review(
         self, problem: Problem, memory: _Memory, progress: Progress
@@ -147,7 +148,7 @@ def _apply_filter(operator: Operator, polynomial: Filter, block: Array, image: A
     )
 
     def advance(older: Array, newer: Array) -> Array:
-        return 2 * gain * (operator.matmul(newer) - centre * newer) - older
+        return operator.added_to(-2 * gain * centre * newer - older, 2 * gain, newer)
 
     # Two degrees per step, so that each term is overwritten in place instead of being swapped.
     def step(_: Array, terms: tuple[Array, Array]) -> tuple[Array, Array]:

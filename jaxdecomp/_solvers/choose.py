@@ -25,6 +25,9 @@ _MAX_GATHERED = 2**26
 # would take this many microseconds: the first figure for a common failure, the second for a rare.
 _WORTH_REFINING = 20e3
 _WORTH_ITERATING = 300e3
+# From this length on, a function's fallback is chosen for its memory. It may be a model's Hessian.
+_LONG_VECTORS = 2**18
+
 _ALL_THE_PATIENCE = 2**31 - 1
 # A filter that needs more cycles than this has mostly stalled, on its own rounding in a huge tie.
 _FILTER_PATIENCE = 200
@@ -68,10 +71,6 @@ def choose(
             f'{MAX_DENSIFIED:,} entries; ask for a small k with method="auto"'
         )
     return solver
-
-
-def uses_slabs(operator: Operator) -> bool:
-    return current_costs().slabs and not operator.sharded
 
 
 @functools.lru_cache(1024)
@@ -127,11 +126,16 @@ def _via_gram(case: Case, inner: Solver, formed: bool) -> ViaGram:
     k = case.target.k
     saved = 60 * (case.product_time(k) - case.formed.product_time(k) / 2)
     stored = _may_form_gram(case) and case.product_time(case.short) < saved
-    in_slabs = case.costs.slabs and not case.sharded
-    return ViaGram(inner, formed, stored, in_slabs, recheck=case.left_wanted or not formed)
+    return ViaGram(inner, formed, stored, recheck=case.left_wanted or not formed)
 
 
 def _last_resort(case: Case) -> Solver:
+    if (
+        case.storage == "function"
+        and case.short >= _LONG_VECTORS
+        and (lean := case.preconditioned(narrow=True))
+    ):
+        return lean
     bearable = case.storage == "array" and not case.sharded and case.direct_time < _WORTH_ITERATING
     return case.direct() if bearable else _careful(replace(case, start=None))
 

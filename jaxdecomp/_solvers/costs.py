@@ -28,8 +28,6 @@ class Costs(NamedTuple):
     # The largest core whose eigenpairs, and whose SVD, leave the BLAS threads asleep. Once awake,
     # they spin against XLA's for about 0.1 s.
     quiet_cores: tuple[int, int] | None = (63, 40)
-    # Whether a Gram matrix is better summed over slabs of rows that stay in the cache.
-    slabs: bool = True
 
     def product(self, entries: int, width: int, words: int) -> float:
         """Of an array with `width` vectors. Each entry takes so many 32-bit `words`."""
@@ -42,7 +40,7 @@ class Costs(NamedTuple):
 
 
 CPU = Costs()
-ACCELERATOR = Costs(free_width=16, quiet_cores=None, slabs=False)
+ACCELERATOR = Costs(free_width=16, quiet_cores=None)
 
 
 def current_costs() -> Costs:

@@ -6,11 +6,13 @@ array. But it squares the condition number, so the answer is checked on A itself
 
 import dataclasses
 from functools import partial
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxdecomp._jax.control import when
+from jaxdecomp._kernels.full import full_eigh
 from jaxdecomp._kernels.products import adjoint, column_norms, inner, matmul
 from jaxdecomp._kernels.scaling import reciprocal, root
 from jaxdecomp._operators.base import Normal, Operator
@@ -18,7 +20,7 @@ from jaxdecomp._operators.dense import Dense
 from jaxdecomp._problems.base import Pairs, Problem
 from jaxdecomp._problems.hermitian import Hermitian
 from jaxdecomp._problems.singular import Singular
-from jaxdecomp._rounding import FLOOR, MAX_FLOOR, ONE_CHECK_FLOOR
+from jaxdecomp._rounding import FLOOR, MAX_FLOOR, ONE_CHECK_FLOOR, Rounding, direct_floor
 from jaxdecomp._solvers.base import Solver
 
 # The eigenproblem is solved to this share of `tol`. The rest is left for rounding in the check.
@@ -26,25 +28,63 @@ _TOL_SHARE = 0.8
 # A value within this many rounding errors of zero may be out of order, whatever its residual.
 _RESOLVED = 1000
 
+# Values this many times below the largest take a second pass, if the first falls short.
+_SECOND_PASS = 16
+
+
+class _Triplets(NamedTuple):
+    """Values and V, with the overlaps of the columns of A V / S, which are nearly U."""
+
+    values: Array
+    right: Array
+    overlap: Array
+
+    @property
+    def lean(self) -> Array:
+        """The small L for which A V / S = U (I + L) with an orthonormal U, to first order.
+
+        The columns overlap by L + Lᴴ, which is the error of Aᴴ A over σᵢ σⱼ. Of two, the one with
+        the smaller value gives way, since that adds least to the residuals.
+        """
+        identity, squares = (
+            jnp.eye(len(self.values), dtype=self.overlap.dtype),
+            self.values[:, None] ** 2,
+        )
+        return (self.overlap - identity) * (squares * reciprocal(squares + squares.T))
+
+    def again(self) -> tuple["_Triplets", Array]:
+        """With the small triplets found again, and the matrix from the old A V / S to the new.
+
+        Their own Gram matrix is right entry by entry, and is decomposed at its own scale.
+        """
+        k, unit = len(self.values), self.values[0] / _SECOND_PASS
+        small, old = self.values < unit, (self.values / unit).astype(self.right.dtype)[:, None]
+        in_place = jnp.diag(jnp.linspace(3, 2, k, dtype=unit.dtype))  # the others stay as they are
+        squares, turn = full_eigh(
+            jnp.where(small & small[:, None], self.overlap * old * old.T, in_place)
+        )
+        values = lax.cummin(jnp.where(small, unit * root(squares), self.values))
+        mix = old * turn * (unit * reciprocal(values)).astype(turn.dtype)
+        overlap = inner(mix, matmul(self.overlap, mix))
+        return _Triplets(values, matmul(self.right, turn), overlap), mix
+
 
 @dataclasses.dataclass(frozen=True)
 class ViaGram(Solver):
     inner: Solver  # for the eigenpairs of Aᴴ A
     formed: bool = True  # give it Aᴴ A as an array, instead of two products per step
     stored: bool = False  # hand that array to the derivative
-    in_slabs: bool = False
     recheck: bool = True  # read A for the check, even where a bound on the rounding would do
 
     def solve(self, problem: Problem) -> Pairs:
         assert isinstance(problem, Singular)
         operator, gram = problem.operator, None
         if self.formed or self.stored:
-            gram = operator.base.gram(operator.factor, operator.flipped, self.in_slabs)
+            gram = operator.base.gram(operator.factor, operator.flipped)
         square = Dense(gram) if self.formed and gram is not None else Normal(operator.prepared())
         squared = self.inner.solve(_eigenproblem(problem, square))
+        values, (right,), coarse = root(squared.values), squared.vectors, squared.rounding
 
-        values, (right,) = root(squared.values), squared.vectors
-        inverse, coarse = reciprocal(values), squared.rounding
         # A dropped direction counts too: its value may be wanted, and only rounded down.
         sizes = coarse.sizes(squared.vectors)
         blurred = _RESOLVED * coarse.eps * jnp.maximum(sizes, coarse.size_outside(right))
@@ -54,43 +94,26 @@ class ViaGram(Solver):
         rounding = coarse._replace(
             weights=weights, level=root(coarse.level), norm=root(coarse.norm)
         )
-        tolerances = problem.tolerances(values, jnp.inf)
+
+        bound = (squared.residuals + squared.errors) * reciprocal(values)
+        settled = leading & (bound <= problem.tolerances(values, jnp.inf))
+        checked = partial(_checked, problem, rounding, values, right)
+        found, left, residuals, met = checked()
         is_whole = problem.k == len(right)
-        # With every triplet it stands in for the direct solver, whose floor is higher still.
-        floor = jnp.where(
-            rounding.is_too_coarse(values), 0, MAX_FLOOR if is_whole else ONE_CHECK_FLOOR
-        )
+        if not (self.recheck or is_whole):  # U is then computed only for a derivative, or a doubt
+            unsettled = jnp.all(leading) & ~jnp.all(settled)
+            residuals, met = when(unsettled, lambda: checked()[2:], (bound, settled))
 
-        def check(left: Array, lean: Array) -> tuple[Array, Array]:
-            drift = lean * values.astype(lean.dtype)  # A V − U S = U drift
-            if is_whole:
-                residual = matmul(right, adjoint(drift))
-            else:
-                residual = operator.rmatmul(left) - right * values.astype(right.dtype)
-            residuals = residual, column_norms(drift)[None]
-            # The rows of the long side all have one weight, so one row of norms stands for them.
-            even = rounding._replace(weights=(weights[0], weights[1][:1]))
-            excess = even.excess(residuals, (right, jnp.ones_like(residuals[1])), tolerances, floor)
-            orthonormal = column_norms(lean) ** 2 <= FLOOR * rounding.eps
-            return jnp.maximum(column_norms(residual), residuals[1][0]), (excess <= 1) & orthonormal
-
-        left_vectors = partial(_left_vectors, operator, values, right)
-        left, lean = left_vectors()
-        if self.recheck:
-            residuals, met = check(left, lean)
-        else:  # U is then computed only for a derivative, or where a bound does not settle it
-            bound = (squared.residuals + squared.errors) * inverse
-            met = bound <= tolerances
-            unsettled = jnp.all(leading) & ~jnp.all(met)
-            residuals, met = when(unsettled, lambda: check(*left_vectors()), (bound, met))
-        converged = jnp.all(leading & met)
+        # With all triplets, none can be out of place without A showing it.
+        converged = jnp.all(met & (leading | is_whole))
+        errors = residuals + rounding.errors(found.values, root(sizes))
         products = jnp.int32(len(right)) if self.formed else 2 * squared.matvecs
         return Pairs(
-            values,
-            (right, left),
+            found.values,
+            (found.right, left),
             residuals,
-            errors=jnp.minimum(
-                squared.errors * inverse, residuals + rounding.errors(values, root(sizes))
+            errors=jnp.where(
+                leading, jnp.minimum(squared.errors * reciprocal(values), errors), errors
             ),
             following=root(squared.following),
             rounding=rounding,
@@ -106,16 +129,57 @@ class ViaGram(Solver):
         return dataclasses.replace(self, inner=self.inner.without_fallbacks())
 
 
-def _left_vectors(operator: Operator, values: Array, right: Array) -> tuple[Array, Array]:
-    """An orthonormal U, and the small L for which A V / S = U (I + L), to first order.
-
-    The columns of A V / S overlap by L + Lᴴ, which is the error of Aᴴ A over σᵢ σⱼ. Of two, the one
-    with the smaller value gives way, since that adds least to the residuals.
-    """
+def _checked(
+    problem: Problem, rounding: Rounding, values: Array, right: Array
+) -> tuple[_Triplets, Array, Array, Array]:
+    """The triplets, U, the residuals on A, and whether each is small enough."""
+    operator, is_whole = problem.operator, problem.k == len(right)
     rough = operator.matmul(right * reciprocal(values).astype(right.dtype))
-    identity, squares = jnp.eye(len(values), dtype=right.dtype), values[:, None] ** 2
-    lean = (inner(rough, rough) - identity) * (squares * reciprocal(squares + squares.T))
-    return matmul(rough, identity - lean), lean
+    found, identity = (
+        _Triplets(values, right, inner(rough, rough)),
+        jnp.eye(problem.k, dtype=right.dtype),
+    )
+    turn = identity - found.lean
+    if not is_whole:
+        left = matmul(rough, turn)
+        pulled = operator.rmatmul(left) - right * values.astype(right.dtype)
+        return found, left, *_judged(problem, rounding, found, ONE_CHECK_FLOOR, pulled)
+
+    def second_pass() -> tuple[_Triplets, Array, Array, Array]:
+        (better, mix), floor = found.again(), direct_floor(len(rough))  # it is a direct method
+        return (
+            better,
+            matmul(mix, identity - better.lean),
+            *_judged(problem, rounding, better, floor),
+        )
+
+    first = found, turn, *_judged(problem, rounding, found, MAX_FLOOR)
+    found, turn, residuals, met = when(~jnp.all(first[-1]) & (values[-1] > 0), second_pass, first)
+    return found, matmul(rough, turn), residuals, met
+
+
+def _judged(
+    problem: Problem,
+    rounding: Rounding,
+    found: _Triplets,
+    floor: float,
+    pulled: Array | None = None,
+) -> tuple[Array, Array]:
+    """`pulled` is Aᴴ U − V S. With all triplets, it follows from the overlaps."""
+    (values, right, _), lean = found, found.lean
+    drift = lean * values.astype(lean.dtype)  # A V − U S = U drift
+    pulled = matmul(right, adjoint(drift)) if pulled is None else pulled
+    pushed = column_norms(drift)[None]
+    # The rows of the long side all have one weight, so one row of norms stands for them.
+    even = rounding._replace(weights=(rounding.weights[0], rounding.weights[1][:1]))
+    excess = even.excess(
+        (pulled, pushed),
+        (right, jnp.ones_like(pushed)),
+        problem.tolerances(values, jnp.inf),
+        jnp.where(rounding.is_too_coarse(values), 0, floor),
+    )
+    orthonormal = (column_norms(lean) ** 2 <= FLOOR * rounding.eps) & (values > 0)
+    return jnp.maximum(column_norms(pulled), pushed[0]), (excess <= 1) & orthonormal
 
 
 def _eigenproblem(problem: Problem, square: Operator) -> Hermitian:

@@ -13,9 +13,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdecomp._jax.control import batch_max, repeat
+from jaxdecomp._kernels.orthonormal import orthonormalize
 from jaxdecomp._kernels.products import (
     adjoint,
     along_rows,
+    column_dots,
     from_rows,
     inner,
     matmul,
@@ -34,11 +36,14 @@ _TOL_SHARE = 0.8
 # do that far more often than four, so they go on to these shares.
 _NARROW_SHARES = {1: 0.01, 2: 0.1}
 
+_LARGE_BASIS = 2**18
+
 
 class _Basis(NamedTuple):
     rows: Sides  # the vectors, each contiguous in memory; unfilled ones are zero
     core: Array
     rest: Array  # the part of the last products that lies outside the basis
+    cleared: Array | None  # whether it does so to rounding, and needs no second projection
 
 
 class _State(NamedTuple):
@@ -90,7 +95,7 @@ class Lanczos(Solver):
         core, none = jnp.zeros((self.size, self.size), dtype), jnp.zeros(self.keep + 1, zero.dtype)
         first = min(self.keep // self.block + (0 if self.refines else 2), self.size // self.block)
         return _State(
-            _Basis(rows, core, block),
+            _Basis(rows, core, block, jnp.bool_(True) if self._is_local(problem) else None),
             values=none,
             turns=(core[:, : self.keep + 1],) * len(rows),
             residuals=none,
@@ -105,24 +110,38 @@ class Lanczos(Solver):
     def _restarted(self, state: _State, basis: _Basis) -> _Basis:
         padding = 0, self.size - self.keep
         rows = tuple(
-            jnp.pad(from_rows(old, turn[:, : self.keep]).T, (padding, (0, 0)))
+            old.at[: self.keep].set(from_rows(old, turn[:, : self.keep]).T).at[self.keep :].set(0)
             for old, turn in zip(basis.rows, state.turns, strict=True)
         )
         core = jnp.diag(jnp.pad(state.values[: self.keep], padding)).astype(basis.core.dtype)
-        return _Basis(rows, core, basis.rest)
+        return basis._replace(rows=rows, core=core)
+
+    def _is_local(self, problem: Problem) -> bool:
+        """Whether the basis is so large that a pass over it costs more than a few small kernels."""
+        return len(problem.lengths) == 1 and self.size * problem.lengths[0] >= _LARGE_BASIS
 
     def _step(self, problem: Problem, position: Array, basis: _Basis, seed: Array) -> _Basis:
-        projectors = [partial(outside_rows, rows) for rows in basis.rows]
-        vectors, images = problem.extend(projectors, basis.rest, seed)
+        new_part = [
+            partial(orthonormalize, project=partial(outside_rows, rows), cleared=basis.cleared)
+            for rows in basis.rows
+        ]
+        vectors, images = problem.extend(new_part, basis.rest, seed)
         rows = tuple(
             lax.dynamic_update_slice_in_dim(old, new.T, position, 0)
             for old, new in zip(basis.rows, vectors, strict=True)
         )
-        column = along_rows(rows[-1], images[-1])
+        if basis.cleared is None:
+            column, rest, cleared = (
+                along_rows(rows[-1], images[-1]),
+                outside_rows(rows[0], images[0]),
+                None,
+            )
+        else:
+            column, rest, cleared = _by_recurrence(rows[0], position, images[0])
         core = lax.dynamic_update_slice_in_dim(basis.core, column, position, 1)
         if len(rows) == 1:
             core = lax.dynamic_update_slice_in_dim(core, adjoint(column), position, 0)
-        return _Basis(rows, core, outside_rows(rows[0], images[0]))
+        return _Basis(rows, core, rest, cleared)
 
     def _advance(self, problem: Problem, state: _State) -> _State:
         # A loop of no or one pass, since a branch would copy the basis.
@@ -191,3 +210,20 @@ class Lanczos(Solver):
         margin, needed = allowed[-1] + FLOOR * pairs.errors[-1], met & ~complete
         cleared, _, matvecs = audit(problem, pairs, margin, needed, problem.settings.seed(6))
         return pairs._replace(converged=met & cleared, matvecs=pairs.matvecs + matvecs)
+
+
+def _by_recurrence(rows: Array, position: Array, image: Array) -> tuple[Array, Array, Array]:
+    """Qᴴ image, the rest of it, and whether that is clear of Q.
+
+    Most of an image lies along the last two blocks. Once that is gone, the projection on the whole
+    basis cancels little, and so need not be repeated.
+    """
+    width = image.shape[1]
+    first = jnp.maximum(position - width, 0)
+    last_two = lax.dynamic_slice_in_dim(rows, first, 2 * width)
+    near = along_rows(last_two, image)
+    image -= from_rows(last_two, near)
+    far = along_rows(rows, image)
+    rest = image - from_rows(rows, far)
+    column = far + lax.dynamic_update_slice_in_dim(jnp.zeros_like(far), near, first, 0)
+    return column, rest, jnp.all(column_dots(far, far) < column_dots(rest, rest))

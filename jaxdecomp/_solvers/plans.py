@@ -139,11 +139,11 @@ class Case:
         growth = Chebyshev(semidefinite=True)
         return Krylov(block, block, block, growth, False, self.patience, first_floor=0.5)
 
-    def preconditioned(self) -> Krylov | None:
+    def preconditioned(self, narrow: bool = False) -> Krylov | None:
         """Only at one end of a Hermitian spectrum can the large values be unwanted."""
-        block = 4 * math.ceil(self.target.k / 4 + 1)
+        block = self.target.k + 1 if narrow else 4 * math.ceil(self.target.k / 4 + 1)
         one_end = self.kind is Hermitian and self.target.which != "magnitude"
-        plan = Krylov(block, block, 2 * block, Preconditioned(), audited=False)
+        plan = Krylov(block, block, 2 * block, Preconditioned(), audited=narrow)
         return plan if one_end and 3 * block <= self.short else None
 
     def krylov(self) -> Krylov | None:
