@@ -40,11 +40,13 @@ def of_eigenpairs(a: Any, exact: np.ndarray, norm: Any, dtype) -> Score:
 
 
 def of_triplets(a: Any, exact: np.ndarray) -> Score:
+    matrix = wide(a)
+
     def score(output: Any) -> float:
-        (u, s, vh), matrix = map(wide, output), wide(a)
+        u, s, vh = map(wide, output)
         v, transposed = vh.conj().mT, matrix.T if a.ndim == 2 else matrix.mT
         residuals = matrix @ v - u * s[..., None, :], transposed.conj() @ u - v * s[..., None, :]
-        return max(_excess(r, s, exact, exact[..., :1], a.dtype) for r in residuals)
+        return np.max([_excess(r, s, exact, exact[..., :1], a.dtype) for r in residuals])
 
     return score
 

@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 ON_CPU = jax.default_backend() == "cpu"
 Call = Callable[[], Any]
@@ -40,11 +39,11 @@ class Outcome:
 
     @property
     def best_peer(self) -> str:
-        return min(self.peers, key=self.peers.__getitem__)
+        return min(self.peers, key=self.peers.__getitem__, default="none is accurate enough")
 
     @property
     def ratio(self) -> float:
-        return self.peers[self.best_peer] / self.seconds
+        return self.peers.get(self.best_peer, np.nan) / self.seconds
 
 
 def say(text: str) -> None:
@@ -81,9 +80,12 @@ def seconds(call: Call, budget: float = 0.6) -> float:
 
 
 def _at_best_threads(call: Call) -> float:
+    if not ON_CPU:
+        return seconds(call, 0.3)
+    from threadpoolctl import threadpool_limits
+
     timings = []
-    cores = os.cpu_count() or 1
-    for threads in sorted({1, cores}) if ON_CPU else [cores]:
+    for threads in sorted({1, os.cpu_count() or 1}):
         if "torch" in sys.modules:
             sys.modules["torch"].set_num_threads(threads)
         with threadpool_limits(threads):
@@ -92,29 +94,39 @@ def _at_best_threads(call: Call) -> float:
 
 
 def time_peers(row: Row, ours: float) -> dict[str, float]:
-    found = {}
+    found: dict[str, float] = {}
+
+    def climb(name: str, ladder: Ladder, bound: float) -> str:
+        for setting, call in ladder:
+            first, output = timed(call)
+            if row.error(output) <= bound:
+                label = f"{name}, {setting}" if setting else name
+                hopeless = first > 3 + 3 * min(found.values(), default=np.inf) + ours
+                found[label] = timed(call)[0] if hopeless else _at_best_threads(call)
+                return f"{label:44}{1e3 * found[label]:10.2f} ms"
+        return f"{name}: not accurate enough"
+
     for name, entry in row.peers.items():
         ladder, bound = ([("", entry)], LENIENCE) if callable(entry) else (entry, 1)
-        for setting, call in ladder:
+        try:
             with warnings.catch_warnings(action="ignore"):
-                first, output = timed(call)
-                if row.error(output) <= bound:
-                    label = f"{name}, {setting}" if setting else name
-                    hopeless = first > 3 + 3 * min(found.values(), default=np.inf) + ours
-                    found[label] = timed(call)[0] if hopeless else _at_best_threads(call)
-                    say(f"  {label:44}{1e3 * found[label]:10.2f} ms")
-                    break
-        else:
-            say(f"  {name}: not accurate enough")
+                say(f"  {climb(name, ladder, bound)}")
+        except Exception as error:
+            say(f"  {name} failed: {error!r:.200}")
     return found
+
+
+def checked_first_call(row: Row) -> float:
+    first, output = timed(row.ours)
+    if not (error := row.error(output)) <= 1:
+        raise AssertionError(f"{row.title}: our error is {error:.2g} times the bound")
+    return first
 
 
 def time_ours(row: Row) -> tuple[float, float]:
     """The time of a call, and of the first, which compiles."""
     jax.clear_caches()
-    first, output = timed(row.ours)
-    if not (error := row.error(output)) <= 1:
-        raise AssertionError(f"{row.title}: our error is {error:.2g} times the bound")
+    first = checked_first_call(row)
     return seconds(row.ours, 1.2), first
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse.linalg
 
-from benchmarks.harness import ON_CPU, Call, Ladder, installed, jitted
+from benchmarks.harness import Call, Ladder, jitted
 
 # Every iterative peer climbs this one ladder, until it is as accurate as our default.
 TOLERANCES = (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6, 1e-8, 1e-10, 1e-12)
@@ -37,16 +37,6 @@ def gram_svd(a, k=None, xp=jnp):
     return product(a, v) / xp.sqrt(w)[..., None, :], xp.sqrt(w), v.conj().mT
 
 
-def _on_gpu(name: str, a: Any, k: int, **options: Any) -> dict[str, Ladder]:
-    if ON_CPU or not isinstance(a, np.ndarray) or not installed("cupy"):
-        return {}
-    import cupy
-    import cupyx.scipy.sparse.linalg
-
-    solve = getattr(cupyx.scipy.sparse.linalg, name)
-    return {f"CuPy {name}": ladder(partial(solve, cupy.asarray(a), k, **options))}
-
-
 def svd_peers(a: Any, k: int | None) -> dict[str, Call | Ladder]:
     found: dict[str, Call | Ladder] = {}
     dense, short = isinstance(a, np.ndarray), min(a.shape[-2:])
@@ -54,7 +44,6 @@ def svd_peers(a: Any, k: int | None) -> dict[str, Call | Ladder]:
         for solver in ("propack", "arpack"):
             solve = partial(scipy.sparse.linalg.svds, a, k, rng=0, solver=solver)
             found[f"SciPy {solver.upper()}"] = ladder(solve)
-        found |= _on_gpu("svds", a, k)
     if dense and k is not None and short <= 2500:
         found["plain, by AᴴA"] = jitted(partial(gram_svd, k=k), a)
         found["NumPy, by AᴴA"] = partial(gram_svd, a, k, np)
@@ -72,7 +61,7 @@ def arpack(a: Any, k: int, which: str) -> dict[str, Ladder]:
 def eigh_peers(a: np.ndarray, k: int | None) -> dict[str, Call | Ladder]:
     found: dict[str, Call | Ladder] = {}
     if k is not None and a.ndim == 2 and 8 * k < len(a):
-        found |= arpack(a, k, "LA") | _on_gpu("eigsh", a, k, which="LA")
+        found |= arpack(a, k, "LA")
     if a.shape[-1] <= 1500:
         found["plain"] = jitted(partial(plain_eigh, k=k), a)
     return found

@@ -29,7 +29,7 @@ def _setup(seed: int) -> str:
 
 
 def _summary(outcomes: list[Outcome]) -> str:
-    ratios = [outcome.ratio for outcome in outcomes]
+    ratios = [outcome.ratio for outcome in outcomes if outcome.peers]
     text = (
         f"The geometric mean of the {len(ratios)} speed-ups is "
         f"**{statistics.geometric_mean(ratios):.2f}×**. The worst is {min(ratios):.2f}× and the "
@@ -48,21 +48,43 @@ def _ms(seconds: float) -> str:
     return f"{1e3 * seconds:,.0f}" if seconds > 0.01 else f"{1e3 * seconds:.2g}"
 
 
-def _table(outcomes: list[Outcome]) -> str:
-    rows = [("Workload", "Speed-up", "Ours, ms", "Best peer", "Its ms", "First call, s")]
-    rows.append(("---",) * 6)
+def _table(outcomes: list[Outcome], with_plain: bool) -> str:
+    rows = [
+        [
+            "Workload",
+            "Speed-up",
+            "Ours, ms",
+            "Best peer",
+            "Its ms",
+            "First call, s",
+            "`jnp.linalg`, ms",
+        ]
+    ]
+    rows.append(["---"] * 7)
     for x in outcomes:
-        peer = x.best_peer, _ms(x.peers[x.best_peer])
-        rows.append((x.title, f"{x.ratio:.2f}×", _ms(x.seconds), *peer, f"{x.first_call:.1f}"))
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+        ratio, best = (f"{x.ratio:.2f}×", _ms(x.peers[x.best_peer])) if x.peers else ("", "")
+        plain = _ms(x.peers["plain"]) if "plain" in x.peers else ""
+        rows.append(
+            [x.title, ratio, _ms(x.seconds), x.best_peer, best, f"{x.first_call:.1f}", plain]
+        )
+    return "\n".join(f"| {' | '.join(row[: 6 + with_plain])} |" for row in rows)
 
 
-def markdown(outcomes: list[Outcome], studies: list[str], seed: int) -> str:
-    opening = " ".join([_setup(seed), *([_summary(outcomes)] if outcomes else [])])
-    first, *rest = (textwrap.fill(x, 100, break_on_hyphens=False) for x in (opening, *studies))
-    return "\n\n".join([_heading(), first, *([_table(outcomes)] if outcomes else []), *rest])
+def markdown(outcomes: list[Outcome], studies: list[str], seed: int, suffix: str = "") -> str:
+    """A study is a paragraph or a table. `suffix` goes on the heading."""
+    opening = " ".join(
+        [_setup(seed), *([_summary(outcomes)] if any(x.peers for x in outcomes) else [])]
+    )
+    first, *rest = (
+        x if x.startswith("|") else textwrap.fill(x, 100, break_on_hyphens=False)
+        for x in (opening, *studies)
+    )
+    table = [_table(outcomes, with_plain=not ON_CPU)] if outcomes else []
+    return "\n\n".join([_heading() + suffix, first, *table, *rest])
 
 
-def write_page(section: str) -> None:
-    others = re.sub(rf"(?ms)^{re.escape(_heading())}$.*?(?=^## |\Z)", "", PAGE.read_text("utf-8"))
-    PAGE.write_text(f"{others.rstrip()}\n\n{section}\n", "utf-8")
+def write_page(section: str, page: Path = PAGE) -> None:
+    page.touch()
+    heading = re.escape(section.partition("\n")[0])
+    others = re.sub(rf"(?ms)^{heading}$.*?(?=^## |\Z)", "", page.read_text("utf-8"))
+    page.write_text(f"{others.rstrip()}\n\n{section}\n", "utf-8")

@@ -28,7 +28,9 @@ _MAX_SURVEYED = 2**18
 def reads_entries(operator: Operator, solver: Solver, hermitian: bool = False) -> bool:
     """Whether to survey the entries themselves, instead of a product with random vectors."""
     small = math.prod(operator.shape) <= _MAX_SURVEYED and not operator.sharded
-    return isinstance(solver, Direct) or (hermitian and small and operator.storage == "array")
+    return isinstance(solver.expected, Direct) or (
+        hermitian and small and operator.storage == "array"
+    )
 
 
 def decompose(problem: Problem, solver: Solver) -> tuple[Subspace, Info]:

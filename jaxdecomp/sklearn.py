@@ -11,6 +11,7 @@ from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 import jaxdecomp as jd
+from jaxdecomp._jax.platform import platform
 from jaxdecomp._operators.convert import refuse_hidden_holes
 from jaxdecomp._pca.coding import Coding
 from jaxdecomp._pca.names import Names, names_of, with_columns
@@ -30,7 +31,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """PCA of `(n_samples, n_features)` data, dense or sparse, with NumPy results.
 
     As in scikit-learn, float32 data is computed in float32 and all else in float64, whatever
-    JAX's x64 setting is. `n_components` is `pca`'s `k`, and the other parameters are its own.
+    JAX's x64 setting is. A TPU computes all in float32.
+    `n_components` is `pca`'s `k`, and the other parameters are its own.
 
     Attributes:
         components_, explained_variance_, explained_variance_ratio_, singular_values_, mean_,
@@ -69,7 +71,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         """Fit to `X` alone, forgetting all earlier data."""
         X = self._validated(X, ensure_min_samples=2)
         with _precision_of(X):
-            self._solve(X, self.n_components)
+            self._solve(X, self.n_components, X.dtype)
             # Keeping the moments lets `partial_fit` go on, where they are no larger than the data.
             self._moments: Any = (
                 jax.device_get(jd.moments(X)) if X.shape[1] ** 2 <= X.size else None
@@ -91,7 +93,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             moments = jd.moments(X) if first else self._moments.merge(jd.moments(X))
             seen = X.shape[0] + (0 if first else self.n_samples_seen_)
             k = min(seen, X.shape[1]) if self.n_components is None else self.n_components
-            self._solve(moments, k)
+            self._solve(moments, k, X.dtype)
         self._moments, self.n_samples_seen_ = jax.device_get(moments), seen
         return self
 
@@ -103,7 +105,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         refuse_hidden_holes(X)
         return validate_data(self, X, reset=reset, **options, **_INPUT)
 
-    def _solve(self, data: Any, k: int | float | None) -> None:
+    def _solve(self, data: Any, k: int | float | None, dtype: np.dtype) -> None:
         seed = 0 if self.random_state is None else self.random_state
         if not isinstance(seed, numbers.Integral):
             seed = check_random_state(seed).randint(2**31)
@@ -118,7 +120,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         )
         self._model = jax.device_get(model)
         for name in _FITTED:
-            setattr(self, f"{name}_", np.array(getattr(model, name)))
+            setattr(self, f"{name}_", np.array(getattr(model, name), dtype))
         self.n_components_ = self._n_features_out = len(model.components)
 
     def _coding(self) -> Coding:
@@ -139,7 +141,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         X = self._validated(X, reset=False)
         with _precision_of(X, self.mean_):
-            return np.array(self._coding().encode(X))
+            return np.array(self._coding().encode(X), np.result_type(X.dtype, self.mean_))
 
     def inverse_transform(self, X: Any) -> np.ndarray:
         """The rows that have the scores `X`, `(n_samples, n_features)`."""
@@ -147,7 +149,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         refuse_hidden_holes(X)
         X = check_array(X, **_INPUT)
         with _precision_of(X, self.mean_):
-            return np.array(self._coding().decode(X))
+            return np.array(self._coding().decode(X), np.result_type(X.dtype, self.mean_))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -157,4 +159,4 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
 
 def _precision_of(*arrays: Any) -> Any:
-    return jax.enable_x64(any(array.dtype == np.float64 for array in arrays))
+    return jax.enable_x64(platform() != "tpu" and any(x.dtype == np.float64 for x in arrays))

@@ -15,8 +15,21 @@ import numpy as np  # noqa: E402
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
+from jaxdecomp._jax.platform import pretending  # noqa: E402
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--plans", choices=["gpu"], help="take that platform's plans on this device")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _plans(request):
+    os.environ["TEST_PLANS"] = request.config.getoption("plans") or ""  # for other processes
+    with pretending(request.config.getoption("plans")):
+        yield
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import re
 import sys
 
@@ -12,6 +13,7 @@ from helpers import gaussian, hermitian, relative_error, total
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxdecomp as jd
+from jaxdecomp._jax.platform import pretending
 from jaxdecomp._solvers.krylov import Krylov
 
 TALL, SQUARE = gaussian((1024, 24), np.float32), hermitian(gaussian((256, 256), np.float32))
@@ -151,7 +153,8 @@ if __name__ == "__main__":
     else:
         jax.config.update("jax_num_cpu_devices", 4)
     mesh = jax.make_mesh((jax.device_count(),), ("rows",), axis_types=(kind,))
-    with jax.set_mesh(mesh) if kind == AxisType.Explicit else contextlib.nullcontext():
+    plans = pretending(os.environ.get("TEST_PLANS") or None)
+    with plans, jax.set_mesh(mesh) if kind == AxisType.Explicit else contextlib.nullcontext():
         for name in names:
             check(name, mesh)
         rows = NamedSharding(mesh, PartitionSpec("rows"))

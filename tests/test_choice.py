@@ -1,4 +1,4 @@
-"""What `method="auto"` picks on a CPU. Other tests name their solvers."""
+"""What `method="auto"` picks. Other tests name their solvers."""
 
 import jax
 import numpy as np
@@ -6,6 +6,7 @@ import pytest
 import scipy.sparse
 
 import jaxdecomp as jd
+from jaxdecomp._jax.platform import pretending
 from jaxdecomp._operators.convert import as_operator
 from jaxdecomp._operators.dense import Dense
 from jaxdecomp._problems.base import Target
@@ -95,4 +96,21 @@ CASES = [
 
 @pytest.mark.parametrize(("kind", "operator", "target", "start", "expected"), CASES)
 def test_choice(kind, operator, target, start, expected):
-    assert outline(choose(kind, operator, target, start=start)) == expected
+    with pretending("cpu"):
+        assert outline(choose(kind, operator, target, start=start).expected) == expected
+
+
+ON_ACCELERATORS = [
+    (Hermitian, array(256, 256), 8, "Direct"),
+    (Hermitian, array(4096, 4096), 16, "Unbroken 32 > Residuals 16 > Direct"),
+    (Hermitian, function(50_000), 1, "Unbroken 1 > Residuals 4 > Preconditioned 8"),
+    (Hermitian, sparse(50_000, 50_000), 10, "Chebyshev 32 > Preconditioned 16"),
+    (Singular, array(768, 3072), 16, "Gram(Unbroken 32) > Direct"),
+    (Singular, array(1024, 128, 128), 8, "Gram(Direct) > Lanczos 8 > Direct"),
+]
+
+
+@pytest.mark.parametrize(("kind", "operator", "k", "expected"), ON_ACCELERATORS)
+def test_choice_on_an_accelerator(kind, operator, k, expected):
+    with pretending("gpu"):
+        assert outline(choose(kind, operator, Target(k)).expected) == expected

@@ -69,6 +69,12 @@ def test_every_triplet_through_the_gram_matrix(condition):
         assert np.all(true <= 1.2 * result.info.residuals + 1e-6 * condition)
 
 
+@pytest.mark.parametrize("values", [np.append(300, np.ones(59)), np.append(np.full(59, 100), 1)])
+def test_small_values_of_all_triplets_take_the_second_pass(values):
+    a = with_singular_values((400, 60), values, np.float32)
+    np.testing.assert_allclose(jd.svd(a, method=ViaGram(solvers.DIRECT)).S, values, rtol=2e-5)
+
+
 def test_a_batch_whose_members_converge_apart():
     spectra = [np.arange(1, 101) ** -power for power in (0.05, 0.5, 1.0)] + [np.full(100, np.nan)]
     a = np.stack([with_eigenvalues(values, np.float32) for values in spectra])

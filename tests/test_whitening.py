@@ -90,3 +90,41 @@ def test_layer_trains_on_padded_rank_deficient_batches():
 
     losses = jax.lax.scan(step, (params, optimizer.init(params)), length=100)[1]
     assert np.isfinite(losses).all() and losses[-1] < 0.5 * losses[0]
+
+
+def _plain(x, eps):
+    centred = x - x.mean(axis=0, keepdims=True)
+    u, s, vh = np.linalg.svd(centred / (len(x) - 1) ** 0.5, full_matrices=False)
+    gain = np.where(s > 1e-12 * s[0], s / np.hypot(s, eps**0.5), 0)
+    return (len(x) - 1) ** 0.5 * (u * gain) @ vh
+
+
+@pytest.mark.parametrize("shape", [(16, 64), (60, 6)])
+def test_both_routes_at_any_scale_and_rank(shape):
+    plain, target, direction = (gaussian(shape, seed=seed) for seed in range(3))
+    step = jax.jit(
+        jax.value_and_grad(lambda x, eps: jnp.sum(jd.whiten(x, eps=eps) * target), (0, 1))
+    )
+    for first, scale, eps in (
+        (1, 1, 1e-2),
+        (1e3, 1, 1e-5),
+        (0, 1, 1e-2),
+        (1, 1e-20, 0),
+        (1, 1e-22, 1e-5),
+    ):
+        units = scale * np.append(first, np.ones(shape[1] - 1))
+        x = (plain * units).astype(np.float32)
+
+        def loss(t, eps=eps, x=x, units=units):
+            return np.sum(_plain(x + t * units * direction, eps) * target)
+
+        value, (to_x, to_eps) = step(x, np.float32(eps))
+        assert value == pytest.approx(loss(0), rel=1e-3, abs=0)
+        expected = (loss(1e-6) - loss(-1e-6)) / 2e-6
+        assert np.sum(np.float64(to_x) * units * direction) == pytest.approx(
+            expected, rel=3e-3, abs=0
+        )
+        if eps == 1e-2:
+            assert to_eps == pytest.approx(
+                (loss(0, eps + 1e-8) - loss(0, eps - 1e-8)) / 2e-8, rel=1e-3
+            )

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxdecomp._jax.platform import on_cpu
@@ -44,7 +45,7 @@ def looped(call: Callable[..., Any], chunk: int, *stacks: Array) -> Any:
 
     types = jax.eval_shape(part, jnp.int32(0), stacks)
     empty = jax.tree.map(lambda x: lax.empty((count, *x.shape[1:]), x.dtype), types)
-    return lax.fori_loop(jnp.int32(0), jnp.int32(steps), step, empty)
+    return lax.fori_loop(np.int32(0), np.int32(steps), step, empty)
 
 
 def vmap_in_cache(function: Callable[..., Any], axes: tuple[int | None, ...]) -> Callable[..., Any]:

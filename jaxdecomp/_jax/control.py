@@ -45,6 +45,17 @@ def repeat(needed: Callable[[Tree], Array], step: Callable[[Tree], Tree], state:
     return lax.while_loop(lambda state: batch_max(needed(state)), step, state)
 
 
+def in_strides(count: Array, stride: int, step: Callable[[Tree], Tree], state: Tree) -> Tree:
+    """`step`, `count` times. An accelerator's host waits for the count only once per `stride`."""
+
+    def times(count: Array | int, step: Callable[[Tree], Tree], state: Tree) -> Tree:
+        return lax.fori_loop(0, count, lambda _, state: step(state), state)
+
+    if stride > 1:
+        state = times(count // stride, lambda state: times(stride, step, state), state)
+    return times(count % stride if stride > 1 else count, step, state)
+
+
 def stored(compute: Callable[[], Tree]) -> Tree:
     """`compute()`, written to memory. XLA would fuse it into each use, and repeat it there.
 

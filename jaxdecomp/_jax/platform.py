@@ -7,7 +7,7 @@ them again if it is lowered for a platform other than the one that was expected.
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import jax
 from jax import lax
@@ -24,14 +24,14 @@ def lowering_for(platform: Platform) -> AbstractContextManager[Any]:
     return _lowering(platform)
 
 
-def pretending(platform: Platform) -> AbstractContextManager[Any]:
+def pretending(platform: Platform | None) -> AbstractContextManager[Any]:
     """Take that platform's plans and kernels on any device, so as to test and count them."""
     return _pretended(platform)
 
 
 def runs_on() -> Platform:
     """Certain inside a function that has a rule, and elsewhere only expected."""
-    return _lowering.value or jax.default_backend()
+    return cast(Platform, _lowering.value or jax.default_backend())
 
 
 def platform() -> Platform:
@@ -48,3 +48,16 @@ def by_platform(cpu: Callable[[], Tree], accelerator: Callable[[], Tree]) -> Tre
     if _pretended.value or _lowering.value:
         return cpu() if on_cpu() else accelerator()
     return lax.platform_dependent(cpu=cpu, default=accelerator)
+
+
+def may_run_on_cpu() -> bool:
+    """For what a CPU needs in order to be right, and others can do without."""
+    return _lowering.value in (None, "cpu")
+
+
+def has_tensor_cores() -> bool:
+    """Whether every GPU here multiplies bfloat16, as NVIDIA's do from Ampere on."""
+    if runs_on() != "gpu" or jax.default_backend() != "gpu":
+        return False
+    versions = (getattr(device, "compute_capability", "") for device in jax.local_devices())
+    return all(version.replace(".", "").isdigit() and float(version) >= 8 for version in versions)

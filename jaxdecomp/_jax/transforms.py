@@ -49,7 +49,7 @@ def place_of(tree: Any) -> Callable[[Any, DTypeLike], Array]:
     ):
         near = first.committed and first.sharding
 
-    def place(value: Any, dtype: DTypeLike) -> Array:
+    def place(value: Any, dtype: Any) -> Array:
         if near is not None and type(value) in (int, float, bool, tuple):
             return _placed(value, dtype, near)
         return value.astype(dtype) if isinstance(value, Array) else _put(value, dtype, near)
@@ -63,7 +63,7 @@ def _put(value: Any, dtype: DTypeLike, near: Any) -> Array:
 
 
 @functools.lru_cache(256)
-def _placed(value: Any, dtype: DTypeLike, near: Any) -> Array:
+def _placed(value: Any, dtype: Any, near: Any) -> Array:
     with jax.ensure_compile_time_eval():
         return _put(value, dtype, near)
 

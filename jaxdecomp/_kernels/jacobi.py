@@ -1,4 +1,4 @@
-"""Jacobi rotations for a large batch of small matrices.
+"""Jacobi rotations: for a large batch of small matrices, and wherever a library falls short.
 
 A library call per matrix costs far more than the arithmetic. Here the batch is the last axis, so a
 round of rotations is a few vector operations on all the matrices at once. Arrays are indexed as
@@ -13,9 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._kernels.scaling import epsilon, power_of_two
 
 _MAX_SWEEPS = 30
+_WRITTEN_OUT = 24
 # It ends after a whole sweep of couplings below this many eps, each of which was still rotated.
 _SETTLED = 16
 
@@ -24,6 +26,8 @@ Pair = tuple[Array, Array]  # each (column, member)
 
 def _total(terms: Array, combine: Callable[[Array, Array], Array] = jnp.add) -> Array:
     """Over the rows. Written out, it fuses with its neighbours."""
+    if terms.shape[1] > _WRITTEN_OUT:
+        return (jnp.sum if combine is jnp.add else jnp.max)(terms, axis=1)
     return functools.reduce(combine, jnp.unstack(terms, axis=1))
 
 
@@ -73,12 +77,17 @@ def _sweep(
         )
         return x, _turned(turns, rotation), measure(x), quiet, rounds + 1
 
+    def whole_sweep(state: State) -> State:
+        return lax.fori_loop(0, n, lambda _, state: step(state), state)
+
     def unfinished(state: State) -> Array:
         return (state[3] < n) & (state[4] < _MAX_SWEEPS * n)
 
     identity = jnp.broadcast_to(jnp.eye(n, dtype=x.dtype)[..., None], (n, n, x.shape[-1]))
     start = x, identity, measure(x), jnp.int32(0), jnp.int32(0)
-    x, turns, (diagonal, _), quiet, _ = lax.while_loop(unfinished, step, start)
+    x, turns, (diagonal, _), quiet, _ = lax.while_loop(
+        unfinished, step if on_cpu() else whole_sweep, start
+    )
     return x, turns, diagonal, quiet >= n
 
 
@@ -97,6 +106,10 @@ def _scaled(matrices: Array) -> tuple[Array, Array]:
 
 def _descending(values: Array, *matrices: Array) -> list[Array]:
     """All in the order of the values, and as the caller indexes them."""
+    if len(values) > _WRITTEN_OUT:
+        order = jnp.argsort(-values, axis=0)[:, None]
+        values, *rest = (jnp.take_along_axis(x, order, 0).T for x in (values[:, None], *matrices))
+        return [values[:, 0], *rest]
     index = np.arange(len(values), dtype=np.int32)[:, None]
     ahead = (values > values[:, None]) | ((values == values[:, None]) & (index < index[:, None]))
     rank = lax.optimization_barrier(_total(ahead.astype(jnp.int32)))

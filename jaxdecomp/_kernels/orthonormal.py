@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdecomp._jax.control import batch_max, repeat
+from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._kernels.full import cholesky
 from jaxdecomp._kernels.products import column_norms, column_sums, inner, matmul, real_diagonal
 from jaxdecomp._kernels.random import fold, random_block
@@ -18,11 +19,11 @@ from jaxdecomp._kernels.scaling import epsilon, power_of_two, reciprocal
 _MAX_PASSES = 16
 
 
+Project = Callable[[Array], Array]
+
+
 def orthonormalize(
-    block: Array,
-    seed: Array,
-    project: Callable[[Array], Array] | None = None,
-    cleared: Array | None = None,
+    block: Array, seed: Array, project: Project | None = None, cleared: Array | None = None
 ) -> Array:
     """Orthonormal columns that span `block`, less whatever `project` takes out.
 
@@ -32,29 +33,55 @@ def orthonormalize(
     If they are `cleared` already, the first pass does not project.
     """
     rows, width = block.shape
-    eps = epsilon(block.dtype)
-    identity = jnp.eye(width, dtype=block.dtype)
 
     def one_pass(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         block, passes, rough = state
-        stirred = block + eps / 8 * random_block(fold(seed, passes), (rows, width), block.dtype)
-        block = jnp.where(rough & (passes > 0), stirred, block)
+        block = _stirred(block, fold(seed, passes), rough & (passes > 0))
         if project and cleared is not None:
             block = lax.cond(batch_max(~cleared) | (passes > 0), project, lambda x: x, block)
         elif project:
             block = project(block)
-        gram = inner(block, block)
-        # A pass over nearly orthonormal columns leaves them orthonormal to rounding.
-        rough = jnp.sum(jnp.abs(gram - identity) ** 2) > 0.25
-        unit = reciprocal(jnp.sqrt(real_diagonal(gram))).astype(block.dtype)
-        shift = jnp.where(rough, (32 * width + rows**0.5) * eps, 0).astype(block.dtype)
-        inverse = _inverse_factor(gram * unit * unit[:, None] + shift * identity)
-        return matmul(block, unit[:, None] * inverse), passes + 1, rough
+        block, rough = _by_cholesky(block, 32 * width + rows**0.5)
+        if not on_cpu():  # it spares most blocks a second library call, and a wait for the test
+            block, rough = _by_newton(project(block) if project else block)
+        return block, passes + 1, rough
 
     block = block * (1 / power_of_two(column_sums(jnp.abs(block)))).astype(block.dtype)
     block = block * reciprocal(column_norms(block)).astype(block.dtype)
     start = (block, jnp.int32(0), jnp.bool_(True))
     return repeat(lambda state: state[2] & (state[1] < _MAX_PASSES), one_pass, start)[0]
+
+
+def attempt(block: Array, seed: Array, project: Project, again: Array) -> tuple[Array, Array]:
+    """One pass on a block that has been projected, and whether it must be made `again`."""
+    block, _ = _by_cholesky(_stirred(block, seed, again), 4 * block.shape[1])
+    return _by_newton(project(block))
+
+
+def _stirred(block: Array, seed: Array, needed: Array) -> Array:
+    noise = random_block(seed, (len(block), block.shape[1]), block.dtype)
+    return jnp.where(needed, block + epsilon(block.dtype) / 8 * noise, block)
+
+
+def _by_cholesky(block: Array, margin: float) -> tuple[Array, Array]:
+    """A pass, and whether the block was rough. If so, it is shifted by `margin` eps."""
+    gram, identity = inner(block, block), jnp.eye(block.shape[1], dtype=block.dtype)
+    # A pass over nearly orthonormal columns leaves them orthonormal to rounding.
+    rough = jnp.sum(jnp.abs(gram - identity) ** 2) > 0.25
+    unit = reciprocal(jnp.sqrt(real_diagonal(gram))).astype(block.dtype)
+    shift = jnp.where(rough, margin * epsilon(block.dtype), 0).astype(block.dtype)
+    inverse = _inverse_factor(gram * unit * unit[:, None] + shift * identity)
+    return matmul(block, unit[:, None] * inverse), rough
+
+
+def _by_newton(block: Array) -> tuple[Array, Array]:
+    """A pass that takes the inverse factor by Newton's method, and whether that was too far off."""
+    gram, identity = inner(block, block), jnp.eye(block.shape[1], dtype=block.dtype)
+    upper = jnp.triu(jnp.ones_like(gram)) - identity / 2
+    factor = identity - upper * (gram - identity)
+    factor -= matmul(factor, upper * (inner(factor, matmul(gram, factor)) - identity))
+    rough = jnp.sum(jnp.abs(gram - identity) ** 2) > epsilon(block.dtype) ** 0.5
+    return matmul(block, jnp.where(rough, identity, factor)), rough
 
 
 def _inverse_factor(gram: Array) -> Array:

@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
-from jaxdecomp._jax.platform import on_cpu
+from jaxdecomp._jax.platform import has_tensor_cores, may_run_on_cpu, on_cpu
 
 HIGHEST = lax.Precision.HIGHEST
 # Sums this short are written out. In a large batch they then fuse with their neighbours, where a
@@ -19,6 +20,9 @@ _LONG = 1024
 
 # From this size on, a CPU multiplies complex matrices faster as real ones.
 _SPLIT = 192
+
+# A narrower Gram matrix takes no longer than reading its factor.
+_TILE = 256
 
 
 def _fold_rows(
@@ -45,7 +49,7 @@ def real_diagonal(a: Array) -> Array:
 
 def _widened(x: Array, axis: int, terms: int, outputs: tuple[int, int]) -> Array:
     """A factor of a product, padded along `axis` where the product is a few long sums."""
-    if x.shape[axis] >= _BLOCKED or terms < max(_LONG, 8 * max(outputs)):
+    if x.shape[axis] >= _BLOCKED or terms < max(_LONG, 8 * max(outputs)) or not may_run_on_cpu():
         return x
     padding = [(0, 0)] * x.ndim
     padding[axis] = (0, _BLOCKED - x.shape[axis])
@@ -77,12 +81,22 @@ def inner(a: Array, b: Array) -> Array:
     rows, columns = a.shape[1], b.shape[1]
     if rows == columns == 1:
         return column_sums(a.conj() * b)[None]
-    if rows > columns:
+    if rows > columns and on_cpu():
         # XLA transposes the left factor. The barrier stops it from swapping the two back.
         return adjoint(lax.optimization_barrier(inner(b, a)))
     a, b = (_widened(x, 1, len(x), (rows, columns)) for x in (a, b))
     over_rows = (((0,), (0,)), ((), ()))
     return lax.dot_general(a.conj(), b, over_rows, precision=HIGHEST)[:rows, :columns]
+
+
+def uses_tensor_cores(shape: tuple[int, ...], dtype: DTypeLike) -> bool:
+    """For the Gram matrix of a tall matrix of this shape."""
+    return dtype == jnp.float32 and min(shape) >= _TILE and has_tensor_cores()
+
+
+def tensor_gram(a: Array) -> Array:
+    """aᵀ a from six bfloat16 products, which hold every bit of float32's."""
+    return jnp.matmul(a.T, a, precision=lax.DotAlgorithmPreset.BF16_BF16_F32_X6)
 
 
 def hermitian_part(a: Array) -> Array:
@@ -105,6 +119,8 @@ def column_norms(a: Array) -> Array:
 
 def along_rows(rows: Array, block: Array) -> Array:
     """Qᴴ block, for a basis Q that is stored as its transpose."""
+    if not on_cpu():
+        return matmul(rows.conj(), block)
     if block.shape[1] == 1:  # XLA's product with one column is slow, or adds term by term
         twice = lax.optimization_barrier(jnp.tile(block.T.conj(), (2, 1)))
         return lax.optimization_barrier(jnp.inner(rows, twice, precision=HIGHEST))[:, :1].conj()
@@ -112,10 +128,18 @@ def along_rows(rows: Array, block: Array) -> Array:
 
 
 def from_rows(rows: Array, weights: Array) -> Array:
-    """Q weights. The barriers keep the product plain, the one form that XLA is fast at."""
+    """Q weights. The barriers keep the product plain, the one form that a CPU is fast at."""
+    if not on_cpu():
+        return matmul(rows.T, weights)
     return lax.optimization_barrier(matmul(lax.optimization_barrier(weights.T), rows)).T
 
 
 def outside_rows(rows: Array, block: Array) -> Array:
     """`project_out`, for a basis that is stored as its transpose."""
     return block - from_rows(rows, along_rows(rows, block))
+
+
+def is_orthonormal(columns: Array, floor: float) -> Array:
+    """Whether every overlap is within `floor` eps of what it should be."""
+    errors = inner(columns, columns) - jnp.eye(columns.shape[1], dtype=columns.dtype)
+    return jnp.max(jnp.abs(errors)) <= floor * jnp.finfo(columns.dtype).eps

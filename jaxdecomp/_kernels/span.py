@@ -3,10 +3,10 @@
 from jax import Array
 
 from jaxdecomp._jax.rules import Along, unchanged, with_tangent
-from jaxdecomp._kernels.full import full_svd
 from jaxdecomp._kernels.orthonormal import orthonormalize
 from jaxdecomp._kernels.products import adjoint, inner, matmul, project_out
 from jaxdecomp._kernels.scaling import epsilon, reciprocal
+from jaxdecomp._kernels.svd import full_svd
 
 
 def _inverse_tangent(along: Along, inverse: Array, matrix: Array) -> Array:

@@ -70,6 +70,14 @@ class Operator(abc.ABC):
         """The same map, laid out for many products; with its adjoint too, unless that is rare."""
         return self
 
+    def is_cheap_to_copy(self) -> bool:
+        """Whether a copy is better than a branch in each product, which stalls an accelerator."""
+        return False
+
+    def copied(self, f: Callable[[Array], Array]) -> "Operator":
+        """For one that is, the operator of `f(entries)`."""
+        raise NotImplementedError
+
     def settled(self, use: Callable[["Operator"], Tree]) -> Tree:
         """`use(self)`, for a `use` with many products: any branch in them is taken just once."""
         return use(self)
@@ -193,7 +201,9 @@ class HermitianPart(Operator):
 
     rmatmul = matmul
 
-    def prepared(self, adjoint: bool = True) -> "HermitianPart":
+    def prepared(self, adjoint: bool = True) -> Operator:
+        if self.base.is_cheap_to_copy():
+            return self.base.copied(hermitian_part)
         return HermitianPart(self.base.prepared(adjoint=False), self.skewed)
 
     def settled(self, use: Callable[[Operator], Tree]) -> Tree:

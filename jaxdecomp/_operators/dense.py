@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdecomp._jax.control import batch_max
-from jaxdecomp._jax.platform import by_platform
+from jaxdecomp._jax.platform import by_platform, on_cpu
 from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._jax.rules import with_tangent
 from jaxdecomp._kernels.products import adjoint, from_rows, inner, matmul
@@ -21,9 +21,13 @@ _PANEL_WIDTH = 192
 # From this size on, XLA can take ten times as long to multiply one column as to multiply four.
 _PADDED_FROM = 64
 
+# Above this many entries, the time of a branch is lost in that of a product.
+_MAX_COPIED = 2**28
+
 
 def _times(matrix: Array, block: Array) -> Array:
-    if block.shape[1] == 1 and min(matrix.shape) >= _PADDED_FROM and not jnp.iscomplexobj(matrix):
+    is_slow = block.shape[1] == 1 and min(matrix.shape) >= _PADDED_FROM and on_cpu()
+    if is_slow and not jnp.iscomplexobj(matrix):
         return matmul(matrix, jnp.pad(block, ((0, 0), (0, 3))))[:, :1]
     return matmul(matrix, block)
 
@@ -70,6 +74,12 @@ class Dense(Operator):
 
     def entries(self) -> Array:
         return self.matrix
+
+    def is_cheap_to_copy(self) -> bool:
+        return not on_cpu() and not self.sharded and self.matrix.size <= _MAX_COPIED
+
+    def copied(self, f: Callable[[Array], Array]) -> "Dense":
+        return Dense(f(self.entries()))
 
     def diagonal(self) -> Array:
         return jnp.diagonal(self.entries())
@@ -164,6 +174,8 @@ def _whole_gram(operator: Scaled) -> Array:
         return matmul(matrix, adjoint(matrix)) if operator.flipped else inner(matrix, matrix)
 
     factor, entries = operator.factor.astype(operator.dtype), operator.base.entries()
+    if operator.base.is_cheap_to_copy():
+        return square(entries * factor)
     # Scaling first copies the matrix, so it is done only where squares would leave the range.
     extreme = batch_max(jnp.abs(jnp.log2(operator.factor)) > 30)
     return lax.cond(extreme, lambda: square(entries * factor), lambda: square(entries) * factor**2)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdecomp._jax.control import batch_max
+from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._jax.rules import Along, with_tangent
 from jaxdecomp._operators.base import Operator
@@ -131,11 +132,11 @@ class _Layout(NamedTuple):
     """Rows cut into chunks of one width, so that a product gathers instead of scattering.
 
     Each row's first chunk is in `head`, in row order. Further chunks of long rows are in `tail`,
-    which has room for the worst case; a product visits only the `tail_steps` groups in use.
+    which has room for the worst case; a CPU visits only the `tail_steps` groups in use.
     """
 
-    head: tuple[Array, Array]  # data and columns, each (rows, width)
-    tail: tuple[Array, Array]  # the same, each (groups, chunks, width)
+    head: tuple[Array, Array]  # data and columns, each (width, rows)
+    tail: tuple[Array, Array]  # the same, each (width, groups, chunks)
     tail_rows: Array
     tail_steps: Array
 
@@ -152,9 +153,9 @@ def _pack(matrix: Sparse) -> _Layout:
     starts = ends - lengths
 
     def chunks(first: Array, end: Array) -> tuple[Array, Array]:
-        position = first[..., None] + jnp.arange(width, dtype=rows.dtype)
+        position = jnp.add.outer(jnp.arange(width, dtype=rows.dtype), first)
         clipped = jnp.minimum(position, stored - 1)
-        inside = position < end[..., None]
+        inside = position < end
         return jnp.where(inside, _take(data, clipped), 0), _take(columns, clipped)
 
     extra = jnp.maximum(lengths - 1, 0) // width
@@ -166,24 +167,26 @@ def _pack(matrix: Sparse) -> _Layout:
     owner = jnp.minimum(jnp.searchsorted(extra_ends, slot, side="right"), row_count - 1)
     number = slot - (extra_ends - extra)[owner] + 1
     tail = chunks(starts[owner] + number * width, ends[owner])
+    owner = jnp.where(slot < extra_ends[-1], owner, slot % row_count)  # or their sums would queue
     return _Layout(chunks(starts, ends), tail, owner, -(-extra_ends[-1] // per_step))
 
 
 def _chunk_sums(data: Array, columns: Array, block: Array) -> Array:
     # Unrolled, the gathers fuse into one loop. A sum over an axis would store them all first.
-    terms = [data[:, j, None] * _take(block, columns[:, j]) for j in range(data.shape[1])]
+    terms = [data[j, ..., None] * _take(block, columns[j]) for j in range(len(data))]
     return sum(terms[1:], terms[0])
 
 
 def _add_product(
     total: Array | float, factor: Array | float, layout: _Layout, block: Array
 ) -> Array:
-    def add_tail(step: Array, total: Array) -> Array:
-        data, columns = layout.tail
-        sums = _chunk_sums(data[step], columns[step], block)
-        return total.at[layout.tail_rows[step]].add(factor * sums)
+    def add_tail(groups: Array | slice, total: Array) -> Array:
+        sums = _chunk_sums(*(part[:, groups] for part in layout.tail), block)
+        return total.at[layout.tail_rows[groups]].add(factor * sums)
 
     head = total + factor * _chunk_sums(*layout.head, block)
+    if not on_cpu():
+        return add_tail(slice(None), head)
     return lax.fori_loop(0, batch_max(layout.tail_steps), add_tail, head)
 
 

@@ -15,8 +15,8 @@ from jaxdecomp._jax.control import batch_max
 from jaxdecomp._jax.rules import deferred, unchanged, vanishing, with_tangent
 from jaxdecomp._jax.transforms import beside, compiled, is_traced, over_batch
 from jaxdecomp._kernels.diagonal import scaled
-from jaxdecomp._kernels.products import adjoint, hermitian_part, inner, matmul, real_diagonal
-from jaxdecomp._kernels.scaling import power_of_two, reciprocal, root
+from jaxdecomp._kernels.products import adjoint, hermitian_part, inner, matmul
+from jaxdecomp._kernels.scaling import reciprocal, root
 from jaxdecomp._operators.dense import Dense
 from jaxdecomp._operators.survey import Survey
 from jaxdecomp._pca.data import Data, Summary, as_data, as_weights, bessel, summarize
@@ -28,7 +28,7 @@ from jaxdecomp._pca.fit import (
     scaled_deviations,
 )
 from jaxdecomp._pipeline import run
-from jaxdecomp._problems.base import Settings, Target
+from jaxdecomp._problems.base import Pairs, Settings, Target
 from jaxdecomp._problems.hermitian import Hermitian
 from jaxdecomp._problems.singular import Singular
 from jaxdecomp._rounding import MAX_FLOOR, NULL
@@ -36,7 +36,7 @@ from jaxdecomp._solvers.base import Fallback, Solver
 from jaxdecomp._solvers.choose import choose
 from jaxdecomp._solvers.direct import Direct
 from jaxdecomp._status import Status
-from jaxdecomp._subspace.matrix_function import Curve, hermitian_function
+from jaxdecomp._subspace.matrix_function import Curve, hermitian_function, two_sided_product
 
 # A variance errs by 2·eps·σ₁², so up to this σ₁ / σ a deviation stays within half of the floor.
 _MAX_CONDITION = MAX_FLOOR / 2
@@ -84,96 +84,81 @@ def whiten(x: Any, *, weights: Any = None, eps: ArrayLike = 1e-5) -> Array:
     return run(partial(_whiten, tall=tall), *arguments, solver=solver, strict=True).rows
 
 
-class _Axes(NamedTuple):
-    """The decomposition of the scaled deviations Z, on its shorter side."""
-
-    basis: Array
-    deviations: Array
-    floor: Array  # deviations below this are rounding error
-
-
 @compiled
 def _whiten(
     data: Data, weights: Array | None, eps: Array, settings: Settings, *, tall: bool, solver: Solver
 ) -> _Whitened:
     def member(data: Data, weights: Array | None) -> _Whitened:
         summary = summarize(data, weights, center=True)
-        fixed = lax.stop_gradient((summary, eps, settings))
-        if tall:
-            fallback = solver.second if isinstance(solver, Fallback) else None
-            rows, axes, info = _by_covariance(*fixed, fallback)
-        else:
-            rows, axes, info = _by_svd(*fixed, solver)
-        return _Whitened(rows + vanishing(_formula(summary, eps, axes)), info)
+        if not tall:
+            return _by_svd(summary, eps, settings, solver)
+        pairs, info = _of_covariance(*lax.stop_gradient((summary, settings)))
+
+        def by_covariance() -> _Whitened:
+            return _Whitened(_by_covariance(summary, eps, pairs), info)
+
+        if not isinstance(solver, Fallback):
+            return by_covariance()
+        failed = batch_max(info.status == Status.NOT_CONVERGED)
+        return lax.cond(
+            failed, partial(_by_svd, summary, eps, settings, solver.second), by_covariance
+        )
 
     return over_batch(member, data.operator.batch_shape)(data, weights)
 
 
-def _by_covariance(
-    summary: Summary, eps: Array, settings: Settings, fallback: Solver | None
-) -> tuple[Array, _Axes, Info]:
-    matrix, scaling = scaled_deviations(summary, False)
-    covariance = Dense(matrix.gram(jnp.ones_like(eps), False))
-    survey = Survey(jnp.ones_like(eps), jnp.zeros_like(eps), summary.status, 0)
-    target = Target(matrix.shape[1])
-    problem = Hermitian(covariance, covariance, 0 * eps, survey, settings, None, target)
-    pairs = deferred(_ON_COVARIANCE.solve, problem)
-    (basis,), deviations = pairs.vectors, root(pairs.values)
-    axes = _Axes(basis, deviations, data_noise(summary.resolution[0], scaling, basis))
-    resolved = deviations > jnp.maximum(axes.floor, deviations[0] / _MAX_CONDITION)
-    info = make_info(summary.status, pairs.converged & jnp.all(resolved), deviations, pairs.matvecs)
-
-    def accept() -> tuple[Array, _Axes, Info]:
-        return _formula(summary, eps, axes), axes, info
-
-    if fallback is None:
-        return accept()
-    failed = batch_max(info.status == Status.NOT_CONVERGED)
-    return lax.cond(failed, partial(_by_svd, summary, eps, settings, fallback), accept)
-
-
-def _by_svd(
-    summary: Summary, eps: Array, settings: Settings, solver: Solver
-) -> tuple[Array, _Axes, Info]:
-    """For Z = U S Vᴴ, the rows are U S h(S²) Vᴴ. That never squares the condition number."""
-    target = Target(min(summary.deviations.shape))
-    subspace, info, scaling = decompose_deviations(summary, False, None, settings, target, solver)
-    (right, left), floor = subspace.bases, null_deviations(summary, scaling, subspace)
-    deviations = real_diagonal(subspace.unscaled()[0])
-    gain = deviations * reciprocal(
-        jnp.hypot(deviations, root(eps) / scaling.size), deviations > floor
+def _of_covariance(summary: Summary, settings: Settings) -> tuple[Pairs, Info]:
+    """Its pairs, which count as converged only if they are as accurate as an SVD's must be."""
+    (matrix, scaling), one = scaled_deviations(summary, False), jnp.ones_like(settings.tol)
+    covariance, survey = Dense(matrix.gram(one, False)), Survey(one, 0 * one, summary.status, 0)
+    problem = Hermitian(
+        covariance, covariance, 0 * one, survey, settings, None, Target(matrix.shape[1])
     )
-    rows = _unweighted(summary, matmul(left * gain.astype(left.dtype), adjoint(right)))
-    return rows, _Axes(right if len(right) < len(left) else left, deviations, floor), info
+    pairs = deferred(_ON_COVARIANCE.solve, problem)
+    deviations, noise = (
+        root(pairs.values),
+        data_noise(summary.resolution[0], scaling, pairs.vectors[0]),
+    )
+    resolved = jnp.all(deviations > jnp.maximum(2 * noise, deviations[0] / _MAX_CONDITION))
+    return pairs, make_info(
+        summary.status, pairs.converged & resolved, pairs.residuals, pairs.matvecs
+    )
 
 
-def _formula(summary: Summary, eps: Array, axes: _Axes) -> Array:
-    """Z h(Zᴴ Z) with h(λ) = (λ + eps)^(−1/2), or for a wide Z, h(Z Zᴴ) Z.
-
-    Given accurate axes, its derivatives lose digits to Z's condition number and not to its square.
-    """
-    (matrix, scaling), (basis, deviations, floor) = scaled_deviations(summary, False), axes
-    tall, softness = matrix.shape[0] > matrix.shape[1], eps / scaling.size / scaling.size
-    z = matrix.entries() if tall else adjoint(matrix.entries())
-    core = jnp.diag(deviations**2).astype(z.dtype)
-    core += vanishing(inner(basis, matmul(_gram(z), basis)))
-    # In units of the least deviation, the slopes of h stay in range.
-    least = power_of_two(jnp.sqrt(jnp.maximum(deviations[-1], floor[-1]) ** 2 + softness))
-    curve = Curve.of(Partial(_gain, softness, floor**2, least), core, floor**2 / NULL)
-    middle = hermitian_function(curve, core) / least.astype(z.dtype)
-    whitened = matmul(z, matmul(scaled(basis, middle), adjoint(basis)))
-    return _unweighted(summary, whitened if tall else adjoint(whitened))
+def _by_covariance(summary: Summary, eps: Array, pairs: Pairs) -> Array:
+    """For deviations Z, the rows Z (Zᴴ Z + eps)^(−1/2)."""
+    (matrix, scaling), (basis,) = scaled_deviations(summary, False), pairs.vectors
+    z = matrix.entries()
+    core = jnp.diag(pairs.values).astype(z.dtype) + vanishing(inner(basis, matmul(_gram(z), basis)))
+    curve = Curve.of(Partial(_inverse_root, root(eps) / scaling.size), core, pairs.errors)
+    factor = matmul(scaled(basis, hermitian_function(curve, core)), adjoint(basis))
+    return _unweighted(summary, matmul(z, factor))
 
 
-def _gain(softness: Array, floor: Array, unit: Array, variance: Array) -> Array:
-    # Rounding error arrives as zero, and has a gain only where eps is large enough.
-    real = (variance > floor) | (softness > floor)
-    return jnp.where(real, lax.rsqrt(jnp.where(real, variance + softness, 1) / unit / unit), 0)
+def _inverse_root(softness: Array, variance: Array) -> Array:
+    return 1 / jnp.hypot(jnp.sqrt(variance), softness)
 
 
 @with_tangent(lambda along, _, z: 2 * hermitian_part(inner(z, unchanged(along))))
 def _gram(z: Array) -> Array:
     return inner(z, z)
+
+
+def _by_svd(summary: Summary, eps: Array, settings: Settings, solver: Solver) -> _Whitened:
+    """For Z = U S Vᴴ they are U g(S) Vᴴ, with g(s) = s / √(s² + eps). That squares nothing."""
+    target = Target(min(summary.deviations.shape))
+    subspace, info, scaling = decompose_deviations(summary, False, None, settings, target, solver)
+    (core, spill, _), floor = subspace.unscaled(), null_deviations(summary, scaling, subspace)
+    curve = Curve.of(Partial(_gain, root(eps) / scaling.size, floor), core, floor / NULL)
+    return _Whitened(
+        _unweighted(summary, two_sided_product(curve, subspace.bases, core, spill)), info
+    )
+
+
+def _gain(softness: Array, floor: Array, s: Array) -> Array:
+    # Rounding error arrives as zero, and has a slope only where eps is large enough.
+    real = (s > floor) | (softness > floor)
+    return jnp.where(real, s / jnp.hypot(jnp.where(real, s, 1), softness), 0)
 
 
 def _unweighted(summary: Summary, rows: Array) -> Array:

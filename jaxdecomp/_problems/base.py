@@ -147,6 +147,10 @@ class Problem(abc.ABC):
     def decompose(self, matrix: Array) -> tuple[Array, Sides]:
         """All pairs of an array, the largest value first."""
 
+    @abc.abstractmethod
+    def rotate(self, square: Array) -> Sides:
+        """All vectors of a nearly diagonal array, slowly, but with no library's errors."""
+
     def side(self, values: Array) -> Array:
         """+1 for each value that is wanted for being high, and −1 for being low."""
         if self.target.which == "magnitude":

@@ -6,8 +6,10 @@ from jax import Array, lax
 from jaxdecomp._jax.pytree import pytree
 from jaxdecomp._jax.rules import Along, with_tangent
 from jaxdecomp._kernels.full import full_eigh
+from jaxdecomp._kernels.jacobi import jacobi_eigh
 from jaxdecomp._kernels.products import hermitian_part, inner, matmul, project_out
 from jaxdecomp._kernels.scaling import reciprocal
+from jaxdecomp._kernels.stacks import on_whole_batch
 from jaxdecomp._operators.base import HermitianPart, Operator, Scaled
 from jaxdecomp._operators.survey import survey_hermitian
 from jaxdecomp._problems.base import (
@@ -58,19 +60,22 @@ class Hermitian(Problem):
         values, vectors = full_eigh(matrix)
         return values, (vectors,)
 
+    def rotate(self, square: Array) -> Sides:
+        return (on_whole_batch(jacobi_eigh)(hermitian_part(square))[1],)
+
     def gap(self, pairs: Pairs, bars: Array, nearest: Array | slice) -> Gap:
         """±(bar − A) outside the kept vectors, over the pair's size; along them, about 1."""
         (kept,), size = pairs.vectors, self._sizes(pairs)[nearest]
         weight, dtype = self.side(bars) / size, kept.dtype
         damping = pairs.rounding.damping(bars, size)
         stiffness = reciprocal(inner(jnp.abs(kept) ** 2, damping**2)).astype(dtype)
-        damping = damping.astype(dtype)
+        damping, operator = damping.astype(dtype), self.operator.prepared()
 
         def apply(block: Array) -> Array:
             block = damping * block
             along = inner(kept, block)
             outside = block - matmul(kept, along)
-            image = outside * bars.astype(dtype) - self.operator.matmul(outside)
+            image = outside * bars.astype(dtype) - operator.matmul(outside)
             image *= weight.astype(dtype)
             return damping * (image + matmul(kept, stiffness * along - inner(kept, image)))
 

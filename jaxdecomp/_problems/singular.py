@@ -9,10 +9,12 @@ from jaxdecomp._jax.control import batch_max
 from jaxdecomp._jax.pytree import pytree
 from jaxdecomp._jax.rules import Along, latent, with_tangent
 from jaxdecomp._kernels.diagonal import inverted, scaled
-from jaxdecomp._kernels.full import full_svd
+from jaxdecomp._kernels.jacobi import jacobi_svd
 from jaxdecomp._kernels.products import adjoint, inner, matmul, project_out
 from jaxdecomp._kernels.random import fold
 from jaxdecomp._kernels.scaling import reciprocal
+from jaxdecomp._kernels.stacks import on_whole_batch
+from jaxdecomp._kernels.svd import full_svd
 from jaxdecomp._operators.base import Operator, Scaled
 from jaxdecomp._operators.survey import Survey, survey_general
 from jaxdecomp._problems.base import (
@@ -77,6 +79,10 @@ class Singular(Problem):
     def decompose(self, matrix: Array) -> tuple[Array, Sides]:
         left, values, right = full_svd(matrix)
         return values, (right, left)
+
+    def rotate(self, square: Array) -> Sides:
+        left, _, right = on_whole_batch(lambda stack: jacobi_svd(stack)[0])(square)
+        return right, left
 
     def gap(self, pairs: Pairs, bars: Array, nearest: Array | slice) -> Gap:
         """1 − Aᴴ A / bar², with the kept vectors taken out on both sides of both products."""

@@ -1,4 +1,4 @@
-"""The solver interface, and the one way in which a solver stands in for another."""
+"""The solver interface, and the ways in which one solver stands in for another."""
 
 import abc
 import dataclasses
@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxdecomp._jax.control import when
+from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._problems.base import Pairs, Problem
 
 
@@ -19,6 +20,11 @@ class Solver(abc.ABC):
 
     def without_fallbacks(self) -> "Solver":
         """The part that nearly always suffices. A concrete call compiles the rest on demand."""
+        return self
+
+    @property
+    def expected(self) -> "Solver":
+        """What runs on the default platform."""
         return self
 
     @property
@@ -62,3 +68,35 @@ class Fallback(Solver):
     @property
     def direct(self) -> Solver | None:
         return self.second.direct
+
+
+@dataclasses.dataclass(frozen=True)
+class ByPlatform(Solver):
+    """A CPU's plan and an accelerator's. The platform that the program is lowered for picks one."""
+
+    here: Solver
+    elsewhere: Solver
+    here_is_cpu: bool
+
+    def solve(self, problem: Problem) -> Pairs:
+        if on_cpu() == self.here_is_cpu:
+            return self.here.solve(problem)
+        # The derivative was traced for the by-products of the expected plan.
+        like, found = jax.eval_shape(self.here.solve, problem), self.elsewhere.solve(problem)
+        if like.dropped and not found.dropped:
+            return self.here.solve(problem)
+        unresolved = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like.gram)
+        gram = like.gram and (found.gram or unresolved)
+        return found._replace(dropped=like.dropped and found.dropped, gram=gram)
+
+    def without_fallbacks(self) -> Solver:
+        plans = self.here.without_fallbacks(), self.elsewhere.without_fallbacks()
+        return ByPlatform(*plans, self.here_is_cpu)
+
+    @property
+    def expected(self) -> Solver:
+        return self.here
+
+    @property
+    def direct(self) -> Solver | None:
+        return self.here.direct

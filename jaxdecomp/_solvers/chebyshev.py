@@ -10,17 +10,14 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdecomp._jax.control import batch_max
+from jaxdecomp._jax.control import batch_max, in_strides
 from jaxdecomp._kernels.products import column_norms, project_out
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._problems.base import Problem
 from jaxdecomp._rounding import default_tol
 from jaxdecomp._solvers.growth import Progress, Residuals
 
-_FIRST_DEGREE = 32
 _MAX_DEGREE = 512
-# The most that one application may magnify the best pair, so that the others survive rounding.
-_MAX_GAIN = 1e5
 # A pair this accurate can be projected out on the way, and then no longer limits the degree.
 _LOCKED_ERROR = 1e-4
 # Rounding errors build up at the ends of the damped interval, so it overshoots by this share.
@@ -42,12 +39,12 @@ class Filter(NamedTuple):
     period: Array  # and after how many pairs of products each time
 
     @classmethod
-    def identity(cls, like: Array) -> "Filter":
+    def identity(cls, like: Array, next_limit: int) -> "Filter":
         return cls(
             centre=jnp.zeros_like(like),
             radius=jnp.ones_like(like),
             degree=jnp.int32(1),
-            next_limit=jnp.int32(_FIRST_DEGREE),
+            next_limit=jnp.int32(next_limit),
             locked=jnp.int32(0),
             period=jnp.int32(1),
         )
@@ -64,17 +61,23 @@ class Chebyshev(Residuals):
     """For a basis that keeps one block, and adds or replaces one in each cycle."""
 
     semidefinite: bool = False  # the spectrum is known to end at zero
+    first_degree: int = 32
+    # The most that one application may magnify the best pair, so that the others survive rounding.
+    max_gain: float = 1e5
+    stride: int = 1  # pairs of products that run with no test between them
 
     def begin(self, problem: Problem, first: Progress) -> _Memory:
         zero = jnp.zeros_like(problem.shift)
-        return _Memory(Filter.identity(zero), zero + jnp.inf, jnp.bool_(False))
+        return _Memory(Filter.identity(zero, self.first_degree), zero + jnp.inf, jnp.bool_(False))
 
     def propose(
         self, problem: Problem, memory: _Memory, block: Array, image: Array, needed: Array
     ) -> tuple[Array, Array]:
         degree = jnp.where(needed, memory.polynomial.degree, 1)
         polynomial = memory.polynomial._replace(degree=degree)
-        filtered = problem.operator.settled(lambda a: _apply_filter(a, polynomial, block, image))
+        filtered = problem.operator.settled(
+            lambda a: _apply_filter(a, polynomial, block, image, self.stride)
+        )
         return filtered, degree - 1
 
     def review(
@@ -96,13 +99,19 @@ class Chebyshev(Residuals):
         met_tol, trusted = jnp.max(progress.excess) <= 1, memory.met_tol | ~in_large_tie
         needed = progress.active & ~(met_tol & trusted)
         polynomial = _design_filter(
-            values, best.residuals, progress.excess, side * far, limit, needed
+            values, best.residuals, progress.excess, side * far, limit, needed, self
         )
         return _Memory(polynomial, far, memory.met_tol | met_tol), trusted
 
 
 def _design_filter(
-    values: Array, residuals: Array, excess: Array, far: Array, limit: Array, needed: Array
+    values: Array,
+    residuals: Array,
+    excess: Array,
+    far: Array,
+    limit: Array,
+    needed: Array,
+    plan: Chebyshev,
 ) -> Filter:
     """A filter that damps everything from the last of the Ritz `values` to `far`.
 
@@ -110,7 +119,7 @@ def _design_filter(
     estimate of the spectrum's other end. The `limit` on the degree doubles each cycle, so a
     value beyond `far` shows up in the basis, and corrects it, before it can swamp the rest.
     """
-    wanted = values[: len(excess)]
+    wanted, stride = values[: len(excess)], plan.stride
     limit = limit.astype(far.dtype)
     span = (1 + _OVERSHOOT) * (far - wanted[-1])
     far = wanted[-1] + span
@@ -126,21 +135,28 @@ def _design_filter(
     locked = jnp.argmin(settled).astype(jnp.int32)
 
     def safe_degree(growth: Array) -> Array:
-        safe = jnp.fmin(math.log(2 * _MAX_GAIN) / growth, limit)
+        safe = jnp.fmin(math.log(2 * plan.max_gain) / growth, limit)
         return -batch_max(-jnp.where(usable, safe, limit).astype(jnp.int32))
 
     degree = batch_max(jnp.where(usable, enough, 1).astype(jnp.int32))
+
+    def whole_strides(steps: Array) -> Array:
+        return jnp.where(steps < stride, steps, steps // stride * stride)
+
+    steps = jnp.minimum(degree // 2 + stride - 1, safe_degree(growth[locked]) // 2)
     return Filter(
         centre=jnp.where(usable, centre, 0),
         radius=jnp.where(usable, radius, jnp.inf),
-        degree=jnp.minimum(degree, safe_degree(growth[locked])) | 1,
+        degree=2 * whole_strides(steps) + 1,
         next_limit=jnp.minimum(2 * limit, _MAX_DEGREE).astype(jnp.int32),
         locked=locked,
-        period=jnp.maximum(safe_degree(growth[0]) // 2, 1),
+        period=whole_strides(jnp.maximum(safe_degree(growth[0]) // 2, 1)),
     )
 
 
-def _apply_filter(operator: Operator, polynomial: Filter, block: Array, image: Array) -> Array:
+def _apply_filter(
+    operator: Operator, polynomial: Filter, block: Array, image: Array, stride: int
+) -> Array:
     """The filter applied to `block`, given `image` = A block. Locked columns stay as they are."""
     centre, gain = (
         polynomial.centre.astype(block.dtype),
@@ -151,7 +167,7 @@ def _apply_filter(operator: Operator, polynomial: Filter, block: Array, image: A
         return operator.added_to(-2 * gain * centre * newer - older, 2 * gain, newer)
 
     # Two degrees per step, so that each term is overwritten in place instead of being swapped.
-    def step(_: Array, terms: tuple[Array, Array]) -> tuple[Array, Array]:
+    def step(terms: tuple[Array, Array]) -> tuple[Array, Array]:
         even = advance(*terms)
         return even, advance(terms[1], even)
 
@@ -161,7 +177,7 @@ def _apply_filter(operator: Operator, polynomial: Filter, block: Array, image: A
 
     def stretch(index: Array, terms: tuple[Array, Array]) -> tuple[Array, Array]:
         older, newer = (project_out(locked, term) for term in terms)
-        return lax.fori_loop(0, jnp.minimum(period, steps - index * period), step, (older, newer))
+        return in_strides(jnp.minimum(period, steps - index * period), stride, step, (older, newer))
 
     terms = (block, gain * (image - centre * block))
     filtered = lax.fori_loop(0, -(-steps // period), stretch, terms)[1]

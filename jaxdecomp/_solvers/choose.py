@@ -4,12 +4,13 @@ import functools
 import math
 from dataclasses import replace
 
-from jaxdecomp._kernels.full import JACOBI_SVD
+from jaxdecomp._jax.platform import on_cpu
+from jaxdecomp._kernels.svd import JACOBI_SVD
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._problems.base import Problem, Target
 from jaxdecomp._problems.hermitian import Hermitian
-from jaxdecomp._solvers.base import Fallback, Solver
-from jaxdecomp._solvers.costs import current_costs
+from jaxdecomp._solvers.base import ByPlatform, Fallback, Solver
+from jaxdecomp._solvers.costs import ACCELERATOR, CPU
 from jaxdecomp._solvers.direct import Direct
 from jaxdecomp._solvers.gram import ViaGram
 from jaxdecomp._solvers.lanczos import Lanczos
@@ -21,10 +22,6 @@ MAX_DENSIFIED = 25_000_000
 # array that it would gather from several devices, has a direct one only up to these many entries.
 _MAX_FALLBACK = 2**20
 _MAX_GATHERED = 2**26
-# Each fallback takes a second or two to compile. So the direct one has another before it only if it
-# would take this many microseconds: the first figure for a common failure, the second for a rare.
-_WORTH_REFINING = 20e3
-_WORTH_ITERATING = 300e3
 # From this length on, a function's fallback is chosen for its memory. It may be a model's Hessian.
 _LONG_VECTORS = 2**18
 
@@ -60,10 +57,14 @@ def choose(
         start=start,
         left_wanted=left_wanted,
         oversample=oversample,
-        costs=current_costs(),
+        costs=CPU if on_cpu() else ACCELERATOR,
     )
-    solver = _chosen(case, method)
-    if isinstance(solver, Direct) and operator.storage != "array" and short * long > MAX_DENSIFIED:
+    solver = _for_any_platform(case, method)
+    if (
+        isinstance(solver.expected, Direct)
+        and operator.storage != "array"
+        and short * long > MAX_DENSIFIED
+    ):
         cause = 'method="dense"' if method == "dense" else f"k={target.k}"
         raise ValueError(
             f"{cause} would turn this {operator.shape[0]} x {operator.shape[1]} "
@@ -74,6 +75,12 @@ def choose(
 
 
 @functools.lru_cache(1024)
+def _for_any_platform(case: Case, method: str) -> Solver:
+    for_cpu = case.costs is CPU
+    other = replace(case, costs=ACCELERATOR if for_cpu else CPU)
+    return ByPlatform(_chosen(case, method), _chosen(other, method), for_cpu)
+
+
 def _chosen(case: Case, method: str) -> Solver:
     named = {"randomized": _randomized, "lanczos": _iterative, "dense": Case.direct}
     return named.get(method, _fastest)(case)
@@ -116,7 +123,7 @@ def _from_gram(case: Case, inner: Solver, formed: bool) -> Solver:
     inner = inner.without_fallbacks()
     inner = replace(inner, checked=False) if isinstance(inner, Lanczos) else inner
     rest, refinement = _last_resort(case), case.refinement()
-    if refinement and case.direct_time * case.count > _WORTH_REFINING:
+    if refinement and case.direct_time * case.count > case.costs.worth_refining:
         rest = Fallback(refinement, rest)
     return Fallback(_via_gram(case, inner, formed), rest)
 
@@ -136,7 +143,11 @@ def _last_resort(case: Case) -> Solver:
         and (lean := case.preconditioned(narrow=True))
     ):
         return lean
-    bearable = case.storage == "array" and not case.sharded and case.direct_time < _WORTH_ITERATING
+    bearable = (
+        case.storage == "array"
+        and not case.sharded
+        and case.direct_time < case.costs.worth_iterating
+    )
     return case.direct() if bearable else _careful(replace(case, start=None))
 
 

@@ -6,8 +6,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdecomp._jax.control import repeat, select, when
+from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._kernels.orthonormal import orthonormalize
-from jaxdecomp._kernels.products import adjoint, column_dots, column_maxima, inner, matmul
+from jaxdecomp._kernels.products import (
+    adjoint,
+    column_dots,
+    column_maxima,
+    inner,
+    is_orthonormal,
+    matmul,
+)
 from jaxdecomp._problems.base import Pairs, Problem, Ritz
 from jaxdecomp._rounding import CROWDED, Rounding, Sides, direct_floor
 from jaxdecomp._solvers.base import Solver
@@ -114,4 +122,7 @@ def _judged(
         tolerances = jnp.where(settle & (sizes <= blur), jnp.maximum(tolerances, blur), tolerances)
     floor = direct_floor(problem.operator.shape[0])
     excess = rounding.excess(ritz.residuals, ritz.vectors, tolerances, floor)
-    return ritz, rounding, column_maxima(excess) <= 1
+    converged = column_maxima(excess) <= 1
+    if not on_cpu():  # at a tie, residuals would not show it
+        converged &= is_orthonormal(ritz.vectors[0], floor)
+    return ritz, rounding, converged

@@ -13,7 +13,14 @@ from jax import Array, lax
 
 from jaxdecomp._jax.control import when
 from jaxdecomp._kernels.full import full_eigh
-from jaxdecomp._kernels.products import adjoint, column_norms, inner, matmul
+from jaxdecomp._kernels.products import (
+    adjoint,
+    column_norms,
+    inner,
+    matmul,
+    tensor_gram,
+    uses_tensor_cores,
+)
 from jaxdecomp._kernels.scaling import reciprocal, root
 from jaxdecomp._operators.base import Normal, Operator
 from jaxdecomp._operators.dense import Dense
@@ -79,7 +86,11 @@ class ViaGram(Solver):
     def solve(self, problem: Problem) -> Pairs:
         assert isinstance(problem, Singular)
         operator, gram = problem.operator, None
-        if self.formed or self.stored:
+        # Tensor cores may truncate their sums, so what comes of them is always checked on A.
+        on_tensor_cores = self.formed and uses_tensor_cores(operator.shape, operator.dtype)
+        if on_tensor_cores:
+            gram = tensor_gram(operator.entries())
+        elif self.formed or self.stored:
             gram = operator.base.gram(operator.factor, operator.flipped)
         square = Dense(gram) if self.formed and gram is not None else Normal(operator.prepared())
         squared = self.inner.solve(_eigenproblem(problem, square))
@@ -97,10 +108,10 @@ class ViaGram(Solver):
 
         bound = (squared.residuals + squared.errors) * reciprocal(values)
         settled = leading & (bound <= problem.tolerances(values, jnp.inf))
-        checked = partial(_checked, problem, rounding, values, right)
+        checked = partial(_checked, problem, rounding, values, right, leading)
         found, left, residuals, met = checked()
         is_whole = problem.k == len(right)
-        if not (self.recheck or is_whole):  # U is then computed only for a derivative, or a doubt
+        if not (self.recheck or is_whole or on_tensor_cores):  # U is then computed only on demand
             unsettled = jnp.all(leading) & ~jnp.all(settled)
             residuals, met = when(unsettled, lambda: checked()[2:], (bound, settled))
 
@@ -130,7 +141,7 @@ class ViaGram(Solver):
 
 
 def _checked(
-    problem: Problem, rounding: Rounding, values: Array, right: Array
+    problem: Problem, rounding: Rounding, values: Array, right: Array, resolved: Array
 ) -> tuple[_Triplets, Array, Array, Array]:
     """The triplets, U, the residuals on A, and whether each is small enough."""
     operator, is_whole = problem.operator, problem.k == len(right)
@@ -154,7 +165,9 @@ def _checked(
         )
 
     first = found, turn, *_judged(problem, rounding, found, MAX_FLOOR)
-    found, turn, residuals, met = when(~jnp.all(first[-1]) & (values[-1] > 0), second_pass, first)
+    found, turn, residuals, met = when(
+        ~jnp.all(first[-1] & resolved) & (values[-1] > 0), second_pass, first
+    )
     return found, matmul(rough, turn), residuals, met
 
 

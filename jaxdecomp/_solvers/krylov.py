@@ -13,13 +13,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdecomp._jax.control import batch_max, repeat, select
+from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._kernels.random import fill_block, fold, random_block
 from jaxdecomp._kernels.scaling import epsilon
+from jaxdecomp._operators.base import Operator
 from jaxdecomp._problems.base import Pairs, Problem, Ritz
 from jaxdecomp._rounding import FLOOR, MAX_FLOOR, is_steep
 from jaxdecomp._solvers.audit import audit, may_lack_values
 from jaxdecomp._solvers.base import Solver
 from jaxdecomp._solvers.basis import Basis
+from jaxdecomp._solvers.chebyshev import Chebyshev
 from jaxdecomp._solvers.growth import Progress, Residuals
 
 # Each restart rounds the kept columns again, so their products are taken afresh this often.
@@ -68,7 +71,15 @@ class Krylov(Solver):
         return max((self.size - self.keep) // self.block, 1)
 
     def solve(self, problem: Problem) -> Pairs:
-        problem = dataclasses.replace(problem, operator=problem.operator.prepared())
+        def solve_with(operator: Operator) -> Pairs:
+            return self._solve(dataclasses.replace(problem, operator=operator))
+
+        operator = problem.operator.prepared()
+        # A filter is worth compiling twice where a branch in each product would stall the host.
+        settles = isinstance(self.growth, Chebyshev) and not on_cpu()
+        return operator.settled(solve_with) if settles else solve_with(operator)
+
+    def _solve(self, problem: Problem) -> Pairs:
         first = self._first_state(problem)
 
         def converge(state: _State) -> _State:

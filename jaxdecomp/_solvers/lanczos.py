@@ -39,15 +39,15 @@ _NARROW_SHARES = {1: 0.01, 2: 0.1}
 _LARGE_BASIS = 2**18
 
 
-class _Basis(NamedTuple):
+class RowBasis(NamedTuple):
     rows: Sides  # the vectors, each contiguous in memory; unfilled ones are zero
     core: Array
     rest: Array  # the part of the last products that lies outside the basis
     cleared: Array | None  # whether it does so to rounding, and needs no second projection
 
 
-class _State(NamedTuple):
-    basis: _Basis
+class State(NamedTuple):
+    basis: RowBasis
     values: Array
     turns: Sides
     residuals: Array  # by the recurrence
@@ -77,14 +77,14 @@ class Lanczos(Solver):
         problem = dataclasses.replace(problem, operator=problem.operator.prepared())
         cycles = jnp.minimum(problem.settings.max_iter, self.patience)
 
-        def unfinished(state: _State) -> Array:
-            has_room = (state.filled < self.size) | (state.cycle < cycles)
+        def unfinished(state: State) -> Array:
+            has_room = self._has_room(state) | (state.cycle < cycles)
             return problem.usable & (state.excess > 1) & has_room
 
         state = repeat(unfinished, partial(self._advance, problem), self._first_state(problem))
         return self._pairs(problem, state)
 
-    def _first_state(self, problem: Problem) -> _State:
+    def _first_state(self, problem: Problem) -> State:
         dtype, seed, zero = problem.operator.dtype, problem.settings.seed(4), 0 * problem.shift
         block = random_block(seed, (problem.lengths[0], self.block), dtype)
         if self.refines and problem.start is not None:
@@ -94,8 +94,8 @@ class Lanczos(Solver):
         rows = tuple(jnp.full((self.size, length), empty) for length in problem.lengths)
         core, none = jnp.zeros((self.size, self.size), dtype), jnp.zeros(self.keep + 1, zero.dtype)
         first = min(self.keep // self.block + (0 if self.refines else 2), self.size // self.block)
-        return _State(
-            _Basis(rows, core, block, jnp.bool_(True) if self._is_local(problem) else None),
+        return State(
+            RowBasis(rows, core, block, jnp.bool_(True) if self._is_local(problem) else None),
             values=none,
             turns=(core[:, : self.keep + 1],) * len(rows),
             residuals=none,
@@ -107,7 +107,7 @@ class Lanczos(Solver):
             cycle=jnp.int32(1),
         )
 
-    def _restarted(self, state: _State, basis: _Basis) -> _Basis:
+    def _restarted(self, state: State, basis: RowBasis) -> RowBasis:
         padding = 0, self.size - self.keep
         rows = tuple(
             old.at[: self.keep].set(from_rows(old, turn[:, : self.keep]).T).at[self.keep :].set(0)
@@ -118,54 +118,72 @@ class Lanczos(Solver):
 
     def _is_local(self, problem: Problem) -> bool:
         """Whether the basis is so large that a pass over it costs more than a few small kernels."""
-        return len(problem.lengths) == 1 and self.size * problem.lengths[0] >= _LARGE_BASIS
+        large = self.size * problem.lengths[0] >= _LARGE_BASIS
+        return large and len(problem.lengths) == 1
 
-    def _step(self, problem: Problem, position: Array, basis: _Basis, seed: Array) -> _Basis:
-        new_part = [
-            partial(orthonormalize, project=partial(outside_rows, rows), cleared=basis.cleared)
-            for rows in basis.rows
-        ]
-        vectors, images = problem.extend(new_part, basis.rest, seed)
-        rows = tuple(
-            lax.dynamic_update_slice_in_dim(old, new.T, position, 0)
-            for old, new in zip(basis.rows, vectors, strict=True)
-        )
-        if basis.cleared is None:
-            column, rest, cleared = (
-                along_rows(rows[-1], images[-1]),
-                outside_rows(rows[0], images[0]),
-                None,
-            )
-        else:
-            column, rest, cleared = _by_recurrence(rows[0], position, images[0])
-        core = lax.dynamic_update_slice_in_dim(basis.core, column, position, 1)
-        if len(rows) == 1:
-            core = lax.dynamic_update_slice_in_dim(core, adjoint(column), position, 0)
-        return _Basis(rows, core, rest, cleared)
-
-    def _advance(self, problem: Problem, state: _State) -> _State:
+    def _grown(self, problem: Problem, state: State) -> tuple[RowBasis, Array, Array, Array]:
+        """The basis after the next steps, its filled columns, those steps, and its restarts."""
         # A loop of no or one pass, since a branch would copy the basis.
         full = (state.filled == self.size).astype(jnp.int32)
         basis = lax.fori_loop(0, full, lambda _, basis: self._restarted(state, basis), state.basis)
         start = jnp.where(full, self.keep, state.filled)
         steps = jnp.minimum(state.steps, (self.size - start) // self.block)
 
-        def step(index: Array, basis: _Basis) -> _Basis:
+        def step(index: Array, basis: RowBasis) -> RowBasis:
+            new_part = [
+                partial(orthonormalize, project=partial(outside_rows, rows), cleared=basis.cleared)
+                for rows in basis.rows
+            ]
             seed = fold(problem.settings.seed(5), state.total + index)
-            return self._step(problem, start + index * self.block, basis, seed)
+            return self._with(
+                basis, start + index * self.block, *problem.extend(new_part, basis.rest, seed)
+            )
 
-        basis, filled = lax.fori_loop(0, steps, step, basis), start + steps * self.block
+        return lax.fori_loop(0, steps, step, basis), start + steps * self.block, steps, full
+
+    def _has_room(self, state: State) -> Array:
+        """Whether the present cycle can go on."""
+        return state.filled < self.size
+
+    def _is_sound(self, basis: RowBasis, filled: Array, turns: Sides) -> Array:
+        return jnp.bool_(True)
+
+    def _with(self, basis: RowBasis, position: Array, vectors: Sides, images: Sides) -> RowBasis:
+        rows = tuple(
+            lax.dynamic_update_slice_in_dim(old, new.T, position, 0)
+            for old, new in zip(basis.rows, vectors, strict=True)
+        )
+        if len(rows) == 2:
+            column, rest, cleared = (
+                along_rows(rows[-1], images[-1]),
+                outside_rows(rows[0], images[0]),
+                None,
+            )
+        elif basis.cleared is None:
+            column = along_rows(rows[0], images[0])
+            rest, cleared = images[0] - from_rows(rows[0], column), None
+        else:
+            column, rest, cleared = _by_recurrence(rows[0], position, images[0])
+        core = lax.dynamic_update_slice_in_dim(basis.core, column, position, 1)
+        if len(rows) == 1:
+            core = lax.dynamic_update_slice_in_dim(core, adjoint(column), position, 0)
+        return RowBasis(rows, core, rest, cleared)
+
+    def _advance(self, problem: Problem, state: State) -> State:
+        basis, filled, steps, full = self._grown(problem, state)
         values, turns, width = small_pairs(problem, basis.core, filled, self.keep)
         last = lax.dynamic_slice_in_dim(turns[-1], filled - self.block, self.block)
         squares = jnp.sum(last.conj() * matmul(inner(basis.rest, basis.rest), last), axis=0)
         residuals, width = jnp.sqrt(jnp.abs(squares)), jnp.maximum(width, state.width)
         excess = jnp.max(residuals[: problem.k] / self._allowed(problem, values, width))
+        excess = jnp.where(self._is_sound(basis, filled, turns), excess, jnp.nan)
+
         # Convergence speeds up as it goes, so aim at little more than half of the way.
         rate = 1.6 * jnp.log(state.excess / excess) / steps.astype(excess.dtype)
         needed = jnp.where(rate > 0, jnp.minimum(jnp.log(excess) / rate, self.size), self.size)
         needed = jnp.maximum(jnp.where(excess > 1, jnp.ceil(needed), 0), self.stride)
         counts = filled, batch_max(needed.astype(jnp.int32)), state.total + steps
-        return _State(basis, values, turns, residuals, width, excess, *counts, state.cycle + full)
+        return State(basis, values, turns, residuals, width, excess, *counts, state.cycle + full)
 
     def _allowed(self, problem: Problem, values: Array, width: Array) -> Array:
         noise = problem.flat_rounding().eps * jnp.maximum(jnp.abs(values[0]), jnp.abs(values[-1]))
@@ -173,7 +191,7 @@ class Lanczos(Solver):
         allowed = share * (problem.tolerances(values[: problem.k], width) + noise / FLOOR)
         return jnp.maximum(allowed, jnp.finfo(values.dtype).tiny)
 
-    def _pairs(self, problem: Problem, state: _State) -> Pairs:
+    def _pairs(self, problem: Problem, state: State) -> Pairs:
         k, sides = problem.k, len(problem.lengths)
         factors = zip(state.basis.rows, state.turns, strict=True)
         vectors = tuple(from_rows(rows, turn[:, :k]) for rows, turn in factors)
@@ -192,7 +210,7 @@ class Lanczos(Solver):
             met = jnp.all(
                 rounding.excess(ritz.residuals, vectors, tolerances, ONE_CHECK_FLOOR) <= 1
             )
-            residuals = ritz.residual_norms
+            met, residuals = met & ~jnp.isnan(state.excess), ritz.residual_norms
         pairs = Pairs(
             values,
             vectors,

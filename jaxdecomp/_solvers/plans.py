@@ -12,6 +12,7 @@ from jaxdecomp._solvers.direct import Direct
 from jaxdecomp._solvers.krylov import Krylov
 from jaxdecomp._solvers.lanczos import Lanczos
 from jaxdecomp._solvers.preconditioned import Preconditioned
+from jaxdecomp._solvers.unbroken import Unbroken
 
 # What an `init` is for. Proving that no value has overtaken it costs as much as a quick solve from
 # nothing, so it is only "offered", unless the caller limits the work and has "relied on" it.
@@ -68,7 +69,7 @@ class Case:
     def direct_time(self) -> float:
         """With its check. An SVD also reduces the matrix to a square, and checks two sides."""
         slowness, products = (1, 1) if self.kind is Hermitian else (self.costs.svd, 6)
-        library = slowness * self.costs.eigh(self.short, self.words)
+        library = slowness * self.costs.eigh(self.short, self.words, self.count)
         return 1.3 * library + products * self.product_time(self.short)
 
     @property
@@ -77,11 +78,12 @@ class Case:
         plan, costs, k = self.normal.lanczos(), self.costs, self.target.k
         if plan is None:  # a filter is level with the direct solver at about this size
             filters = self.normal.filters and self.krylov()
-            return 1.5 * costs.eigh(96 + 6 * k, self.words) if filters else math.inf
+            return 1.5 * costs.eigh(96 + 6 * k, self.words, self.count) if filters else math.inf
         products = self.normal.step_time(plan.block)
         basis = 8 * costs.product(self.short * plan.size, plan.block, self.words)
-        step = costs.step / min(self.count, 4) + products + basis
-        return (14 + 2 * k / plan.block) * step + 4 * costs.eigh(plan.size, self.words)
+        step = costs.step / min(self.count, costs.side_by_side) + products + basis
+        tests = (1.5 if costs.host_waits else 4) * costs.eigh(plan.size, self.words, self.count)
+        return (14 + 2 * k / plan.block) * step + tests
 
     @property
     def patience(self) -> int:
@@ -104,6 +106,8 @@ class Case:
         k, costs, is_array = self.target.k, self.costs, self.storage == "array"
         if self.filters and (self.storage == "sparse" or k > 1):
             return None
+        if costs.host_waits:
+            return self._unbroken()
         # Narrow blocks need fewer products in all. An array is read once for a whole block.
         if is_array:
             streamed = 4 * self.words * self.long * self.short > costs.cache
@@ -124,6 +128,27 @@ class Case:
         audited = block < min(k, 4) or self.target.which == "magnitude"
         return Lanczos(block, keep, size, self.patience, stride, audited)
 
+    def _unbroken(self) -> Lanczos | None:
+        """Few, wide steps, and as many in a cycle as a typical spectrum needs."""
+        k, widest = self.target.k, self.costs.free_width
+        if self.storage == "function":  # its products cost by the vector, and may fill the memory
+            block, steps = (1, 12) if k == 1 else (min(k, 4), 8)
+        else:
+            block, steps = (
+                widest // 2 if k <= widest // 4 else widest * math.ceil(k / (4 * widest)),
+                10,
+            )
+        keep = block * math.ceil((1.125 * k + 4) / block)
+        steps = min(max(steps, keep // block + 1), (self.short // 2 - keep) // block)
+        if steps <= max(keep // block, 4):
+            return None
+        audited = block < min(k, 4) or self.target.which == "magnitude"
+        size, patience = keep + steps * block, self.patience
+        if self.storage == "array":  # the direct solver is never far off
+            cycle = steps * self.costs.step + self.costs.eigh(size, self.words)
+            patience = min(patience, 4 + math.ceil(self.direct_time / cycle))
+        return Unbroken(block, keep, size, patience, audited=audited)
+
     def refinement(self) -> Lanczos | None:
         """From k pairs that are known to be the leading ones."""
         block = max(self.target.k, 4)
@@ -134,7 +159,12 @@ class Case:
         """For a batch of small Gram matrices, where products cost less than a basis does."""
         block = 4 * math.ceil(self.target.k / 2)
         # It has no audit, so it must not be handed a start.
-        if self.start or self.count < _LARGE_BATCH or not 5 * block <= self.short <= 200:
+        if (
+            self.start
+            or self.costs.host_waits
+            or self.count < _LARGE_BATCH
+            or not 5 * block <= self.short <= 200
+        ):
             return None
         growth = Chebyshev(semidefinite=True)
         return Krylov(block, block, block, growth, False, self.patience, first_floor=0.5)
@@ -155,9 +185,16 @@ class Case:
         elif warm and not self.filters:
             candidates = [(max(k, 4), 2, max(3, 64 // max(k, 4)), False)]
         else:
-            candidates = [(8 * math.ceil(1.5 * k / 8), 1, 1, True)] if self.filters else []
+            shares = (3, 1.5) if costs.host_waits and self.storage == "sparse" else (1.5,)
+            candidates = [(8 * math.ceil(x * k / 8), 1, 1, True) for x in shares if self.filters]
             streamed = self.storage == "array" and self.short >= 256
-            narrow = costs.free_width * (2 if k <= 24 else 4) if streamed else 4 if k <= 16 else 8
+            narrow = (
+                min(costs.free_width, 8) * (2 if k <= 24 else 4)
+                if streamed
+                else 4
+                if k <= 16
+                else 8
+            )
             for block in () if warm else (narrow, 4):
                 kept = math.ceil((1.125 * k + 6) / block)
                 candidates.append((block, kept, max(8, kept), False))
@@ -171,5 +208,10 @@ class Case:
                 added = min(added, quiet) if quiet >= 4 else added
             audited = warm or block < k or which == "magnitude"
             krylov = Krylov(block, kept * block, (kept + added) * block, audited=audited)
-            return dataclasses.replace(krylov, growth=Chebyshev()) if filtered else krylov
+            growth = (
+                Chebyshev(first_degree=128, max_gain=1e7, stride=16)
+                if costs.host_waits
+                else Chebyshev()
+            )
+            return dataclasses.replace(krylov, growth=growth) if filtered else krylov
         return None

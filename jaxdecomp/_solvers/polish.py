@@ -10,11 +10,20 @@ Aishima, "Iterative refinement for symmetric eigenvalue decomposition II" (2019)
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdecomp._jax.control import select, when
+from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._kernels.orthonormal import orthonormalize
-from jaxdecomp._kernels.products import adjoint, column_dots, inner, matmul
+from jaxdecomp._kernels.products import (
+    adjoint,
+    column_dots,
+    column_norms,
+    inner,
+    is_orthonormal,
+    matmul,
+)
 from jaxdecomp._kernels.scaling import epsilon, power_of_two, reciprocal
 from jaxdecomp._problems.base import Problem
-from jaxdecomp._rounding import Sides
+from jaxdecomp._rounding import Sides, direct_floor
 
 
 def quotients(matrix: Array, vectors: Sides) -> Array:
@@ -46,11 +55,32 @@ def polish(problem: Problem, matrix: Array, vectors: Sides) -> Sides:
     cleared = (x + matmul(x, step) for x, step in zip(vectors, steps, strict=True))
     vectors = tuple(orthonormalize(x, seed) for x in cleared)
 
-    # The reduction to tridiagonal form keeps blocks apart exactly, so one call serves them all.
     blocks = jnp.where(together, core + matmul(core, steps[0]), 0)
     sizes = jnp.max(jnp.where(together, jnp.max(jnp.abs(blocks), axis=0), 0), axis=1)
-    _, turns = problem.decompose(blocks / power_of_two(sizes).astype(core.dtype))
-    return tuple(map(matmul, vectors, turns))
+    blocks = blocks / power_of_two(sizes).astype(core.dtype) + jnp.diag(sizes == 0).astype(
+        core.dtype
+    )
+    return tuple(map(matmul, vectors, _of_blocks(problem, blocks, group)))
+
+
+def _of_blocks(problem: Problem, blocks: Array, group: Array) -> Sides:
+    """A reduction to tridiagonal form keeps blocks apart exactly, so one call serves them all.
+
+    A library that mixes them, or that is not accurate, gives way to Jacobi's rotations.
+    """
+    values, turns = problem.decompose(blocks)
+    home = group[jnp.argmax(jnp.abs(turns[0]), axis=0)]
+    sound = jnp.all((turns[0] == 0) | (group[:, None] == home)) & is_accurate(blocks, values, turns)
+    rotated = when(~sound, lambda: problem.rotate(blocks), turns)
+    return select(jnp.all(jnp.isfinite(rotated[-1])), rotated, turns)
+
+
+def is_accurate(square: Array, values: Array, turns: Sides) -> Array:
+    """Whether a library's decomposition is as good as LAPACK's usually is."""
+    floor = direct_floor(len(square)) / 2
+    residuals = column_norms(matmul(square, turns[0]) - turns[-1] * values.astype(square.dtype))
+    small = jnp.max(residuals) <= floor * epsilon(square.dtype) * jnp.max(jnp.abs(values))
+    return small if on_cpu() else small & is_orthonormal(turns[0], floor)
 
 
 def _groups(core: Array, values: Array) -> Array:
