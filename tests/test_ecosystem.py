@@ -15,6 +15,7 @@ from helpers import assert_eigenpairs, gaussian, hermitian, total
 from jax.experimental.sparse import BCOO
 
 import jaxdecomp as jd
+from jaxdecomp._jax.platform import platform
 
 X = gaussian((30, 8), np.float32)
 
@@ -122,7 +123,7 @@ def test_no_library_call_is_large_enough_to_be_split():
 
     traced = jax.jit(jax.grad(on_cpu)).trace(jax.ShapeDtypeStruct((5, 7, 900, 300), np.float32))
     calls = re.findall(r"@lapack_s(\w+)_ffi.*?: \(tensor<([\dx]+)xf32", traced.lower().as_text())
-    assert {name for name, _ in calls} == {"potrf", "syevd", "gesdd"}
+    assert {name for name, _ in calls} == {"potrf", "syevd", *["gesdd"] * (platform() == "cpu")}
     for name, shape in calls:
         *batch, m, n = map(int, shape.split("x"))
         cost = {"potrf": n**3 // 3, "syevd": 5 * n**3, "gesdd": 10 * m * n * min(m, n)}[name]

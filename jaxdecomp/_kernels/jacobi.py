@@ -95,7 +95,7 @@ def _is_settled(diagonal: Array, coupling: Array) -> Array:
     half, eps = len(diagonal) // 2, epsilon(diagonal.dtype)
     sizes = jnp.sqrt(jnp.abs(diagonal[:half])) * jnp.sqrt(jnp.abs(diagonal[::-1][:half]))
     excess = _total((jnp.abs(coupling[:half]) - _SETTLED * eps * sizes)[None], jnp.maximum)
-    return jnp.max(excess) <= jnp.finfo(diagonal.dtype).tiny / eps
+    return jnp.max(excess, initial=0) <= jnp.finfo(diagonal.dtype).tiny / eps
 
 
 def _scaled(matrices: Array) -> tuple[Array, Array]:
@@ -148,4 +148,6 @@ def jacobi_svd(matrices: Array) -> tuple[tuple[Array, Array, Array], Array]:
     x, turns, squares, settled = _sweep(x, measure, _turned)
     lengths = jnp.sqrt(squares)
     values, left, right = _descending(lengths, x * (1 / lengths)[:, None], turns)
-    return (left, values * scale.T, right), settled & (jnp.min(squares) > info.tiny / info.eps**2)
+    return (left, values * scale.T, right), settled & (
+        jnp.min(squares, initial=1) > info.tiny / info.eps**2
+    )

@@ -69,6 +69,8 @@ def _of_blocks(problem: Problem, blocks: Array, group: Array) -> Sides:
     A library that mixes them, or that is not accurate, gives way to Jacobi's rotations.
     """
     values, turns = problem.decompose(blocks)
+    if len(blocks) == 1:
+        return tuple(turn / jnp.abs(turn) for turn in turns)
     home = group[jnp.argmax(jnp.abs(turns[0]), axis=0)]
     sound = jnp.all((turns[0] == 0) | (group[:, None] == home)) & is_accurate(blocks, values, turns)
     rotated = when(~sound, lambda: problem.rotate(blocks), turns)
