@@ -4,12 +4,12 @@ import argparse
 
 import jax
 
-from benchmarks import dense, layers, pca, report, sparse
+from benchmarks import dense, layers, modes, pca, report, sparse, studies
 from benchmarks.harness import ON_CPU, race, say
 from benchmarks.matrices import Draw
-from benchmarks.studies import STUDIES
 
-WORKLOADS = dense.WORKLOADS | layers.WORKLOADS | pca.WORKLOADS | sparse.WORKLOADS
+WORKLOADS = dense.WORKLOADS | layers.WORKLOADS | pca.WORKLOADS | sparse.WORKLOADS | modes.WORKLOADS
+STUDIES = studies.STUDIES | modes.STUDIES
 
 
 def main() -> None:

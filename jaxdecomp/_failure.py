@@ -32,6 +32,10 @@ _REFUSALS = {
         "has an rmatvec that is not the conjugate transpose of its matvec; "
         "leave rmatvec out to have it derived"
     ),
+    Status.NOT_DEFINITE: (
+        "has a b that is not Hermitian (symmetric) positive definite; if b is singular, add a "
+        "small multiple of the identity, or drop the unknowns that have no mass"
+    ),
     Status.BAD_WEIGHTS: "has negative or non-finite weights; they must be finite and at least 0",
 }
 
@@ -43,7 +47,7 @@ class Info:
     Attributes:
         converged: whether every pair met the tolerance.
         status: a `Status` code.
-        residuals: `(k,)`, each pair's ‖A v − λ v‖, or the larger of its two SVD residuals.
+        residuals: `(k,)`, each pair's ‖A v − λ B v‖, or the larger of its two SVD residuals.
         matvecs: products of the matrix or its adjoint with one vector. A dense decomposition
             or a Gram matrix counts as one per column.
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from jax import Array
+from jax import Array, lax
 from jax.core import Tracer
 
 from jaxdecomp._failure import Info, enforce, make_info, worst_status
@@ -14,7 +14,6 @@ from jaxdecomp._jax.transforms import is_traced
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._problems.base import Problem
 from jaxdecomp._solvers.base import Solver
-from jaxdecomp._solvers.direct import Direct
 from jaxdecomp._solvers.outside import solve_outside
 from jaxdecomp._status import Status
 from jaxdecomp._subspace.subspace import Subspace
@@ -28,15 +27,13 @@ _MAX_SURVEYED = 2**18
 def reads_entries(operator: Operator, solver: Solver, hermitian: bool = False) -> bool:
     """Whether to survey the entries themselves, instead of a product with random vectors."""
     small = math.prod(operator.shape) <= _MAX_SURVEYED and not operator.sharded
-    return isinstance(solver.expected, Direct) or (
-        hermitian and small and operator.storage == "array"
-    )
+    return solver.reads_entries or (hermitian and small and operator.storage == "array")
 
 
 def decompose(problem: Problem, solver: Solver) -> tuple[Subspace, Info]:
     """Solve one batch member, and attach the derivative rule."""
     pairs, survey = deferred(solver.solve, problem), problem.survey
-    residuals, matvecs = pairs.residuals * survey.scale, pairs.matvecs + survey.matvecs
+    residuals, matvecs = lax.stop_gradient(problem).residuals(pairs), pairs.matvecs + survey.matvecs
     info = make_info(survey.status, pairs.converged, residuals, matvecs)
     return problem.subspace(pairs, functools.partial(solve_outside, solver.direct)), info
 

@@ -131,7 +131,7 @@ def _hermitian_product(basis: Array, core: Array, errors: Array, f: Program | No
 
 @pytree
 class SVDResult(_Unpacks):
-    """Singular triplets, largest first. Unpacks as `U, S, Vh`.
+    """Singular triplets, with the wanted end first. Unpacks as `U, S, Vh`.
 
     Attributes:
         U: `(..., m, k)`. For an operator on pytrees, its output with a last axis of k.

@@ -40,10 +40,16 @@ ONE_CHECK_FLOOR = 20.0
 TIED = 1.0
 CROWDED = 4.0
 NULL = 2.0
-# The same for a spread of data, which whitening would magnify. Centring adds its own rounding.
+# A squared singular value within this many of zero may be out of order, whatever its residual.
+RESOLVED = 1000
+# As NULL, for a spread of data, which whitening would magnify. Centring adds its own rounding.
 NULL_IN_DATA = 8.0
 # A column whose deviation is within this many roundings of its mean is constant.
 CONSTANT = 2.0
+
+# A random probe's component along a given vector is about 1/√n. It is below this share of that with
+# probability 0.8%, so two probes both overlook the vector less than once in 10,000 times.
+OVERLOOKED = 0.01
 
 # Under differentiation, crowded values are spread by up to the first of these each, and over no
 # more than the second in all, in units of √eps times their size.

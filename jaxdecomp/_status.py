@@ -20,6 +20,7 @@ class Status(enum.IntEnum):
     NOT_LINEAR = 4
     WRONG_ADJOINT = 5
     BAD_WEIGHTS = 6
+    NOT_DEFINITE = 7
 
 
 def fault(condition: Array, status: Status) -> Array:

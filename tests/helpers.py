@@ -140,3 +140,18 @@ def total(tree):
     """A loss that sees every real entry."""
     leaves = jax.tree.leaves(tree)
     return sum(jax.numpy.sum(jax.numpy.sin(x)) for x in leaves if x.dtype == np.float32)
+
+
+def finite_elements(n, dimensions, free=False):
+    """Stiffness, mass and exact values, for linear elements on a unit cube with n cells a side."""
+    stiffness = path_laplacian(n + 1) * n
+    mass = (abs(stiffness) / n + scipy.sparse.diags_array(stiffness.diagonal() / n)) / (6 * n)
+    inside = slice(None) if free else slice(1, -1)
+    stiffness, mass = (x.tocsr()[inside, inside] for x in (stiffness, mass))
+    cosines = np.cos(np.pi * np.arange(n + 1)[inside] / n)
+    line = 6 * n**2 * (1 - cosines) / (2 + cosines)
+    k, m, values = stiffness, mass, line
+    for _ in range(dimensions - 1):
+        k = scipy.sparse.kron(k, mass) + scipy.sparse.kron(m, stiffness)
+        m, values = scipy.sparse.kron(m, mass), np.add.outer(values, line).ravel()
+    return k.tocsr(), m.tocsr(), np.sort(values)

@@ -50,7 +50,7 @@ def test_a_shuffled_grid_is_renumbered_and_the_answer_is_not():
     laplacian, expected = grid_laplacian(27, 26, 25)
     shuffle = np.random.default_rng(0).permutation(len(expected))
     a = scipy.sparse.block_diag([laplacian.tocsr()[shuffle][:, shuffle], np.eye(3)])
-    assert renumbered(a)[1] is not None and renumbered(laplacian)[1] is None
+    assert renumbered(a, None)[2] is not None and renumbered(laplacian, None)[2] is None
     result = jd.eigh(a, 4, which="smallest")
     values, vectors = jax.device_get(tuple(result))
     np.testing.assert_allclose(values, expected[:4], atol=1e-5)

@@ -34,7 +34,7 @@ def _cupy(name: str, a: Any, k: int, unit: float, **options: Any) -> Ladder:
         else cupy.asarray(a)
     )
     for tol in _TOLERANCES:
-        solve = partial(getattr(linalg, name), a, k, maxiter=20_000, **options)
+        solve = partial(getattr(linalg, name), a, k, maxiter=4000, **options)
         yield f"tol={tol:g}", partial(solve, tol=float(tol * unit))
 
 
@@ -46,7 +46,8 @@ def _torch_lowrank(a: np.ndarray, k: int, center: bool = False) -> Ladder:
         return u[..., :k], s[..., :k], v[..., :k].mT
 
     tensor = _tensor(a)
-    yield from ((f"{steps} steps", partial(solve, tensor, steps)) for steps in _STEPS)
+    for steps in _STEPS if a.ndim == 2 else (8,):  # its QR loops over a batch
+        yield f"{steps} steps", partial(solve, tensor, steps)
 
 
 def _torch_dense(a: np.ndarray, k: int | None) -> Ladder:

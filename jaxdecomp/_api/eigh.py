@@ -1,9 +1,13 @@
 """Eigenpairs of Hermitian matrices and operators."""
 
+import dataclasses
 from functools import partial
 from typing import Any, get_args
 
-from jax import Array
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxdecomp._api.options import (
@@ -16,20 +20,28 @@ from jaxdecomp._api.options import (
 )
 from jaxdecomp._jax.transforms import compiled, over_batch
 from jaxdecomp._operators.base import Operator
+from jaxdecomp._operators.congruent import congruent
 from jaxdecomp._operators.convert import as_operator
+from jaxdecomp._operators.function import operator as function_operator
 from jaxdecomp._operators.locality import Numbering, renumbered
+from jaxdecomp._operators.outline import Outline
 from jaxdecomp._pipeline import decompose, reads_entries, run
 from jaxdecomp._problems.base import Settings, Target, Which
 from jaxdecomp._problems.hermitian import Hermitian
+from jaxdecomp._problems.pencil import Pencil
 from jaxdecomp._results import EighResult, SVDResult
 from jaxdecomp._solvers.base import Solver
 from jaxdecomp._solvers.choose import choose
+
+Operators = tuple[Any, ...]  # A, B and the preconditioner; the last two may be None
 
 
 def eigh(
     a: Any,
     k: int | None = None,
     *,
+    b: Any = None,
+    preconditioner: Any = None,
     which: Which = "largest",
     method: str = "auto",
     tol: ArrayLike | None = None,
@@ -44,6 +56,10 @@ def eigh(
         a: an array or sparse matrix of shape `(..., n, n)`, or an `Operator`. A matrix within 1%
             of Hermitian stands for its Hermitian part.
         k: how many pairs, from 1 to n. `None` means all.
+        b: solve A v = λ B v, with Vᴴ B V = I. It is positive definite, and anything that `a` may
+            be. Either may lack the other's batch axes.
+        preconditioner: an approximate A⁻¹, to reach the smallest values sooner: a matrix, an
+            `Operator` or a function of one vector. It changes the time, never the answer.
         which: `"largest"` (descending), `"smallest"` (ascending) or `"magnitude"`.
         method: `"auto"`, `"lanczos"` or `"dense"`.
         tol: the residual to reach, relative to each value. By default 1e-5 in single and 1e-10
@@ -57,48 +73,95 @@ def eigh(
         An `EighResult`: `eigenvalues` of shape `(..., k)` and `eigenvectors` of `(..., n, k)`.
 
     Raises:
-        ValueError: `a` is not finite or not Hermitian. Traced, that batch member is NaN instead.
+        ValueError: `a` is not finite or not Hermitian, or `b` is not positive definite. Traced,
+            that batch member is NaN instead.
         ConvergenceError: `tol` was not reached. Traced, that batch member is NaN instead.
 
     >>> a = jnp.diag(jnp.array([-10.0, 8.0, -6.0, 4.0]))
     >>> w, V = jd.eigh(a, 2, which="magnitude")
     >>> w.tolist(), V.shape
     ([-10.0, 8.0], (4, 2))
+    >>> jd.eigh(a, 1, b=2 * jnp.eye(4)).eigenvalues.round().tolist()
+    [4.0]
     """
-    matrix, numbering = renumbered(a)
-    operator = as_operator(matrix)
+    a, b, numbering = (a, b, None) if preconditioner is not None else renumbered(a, b)
+    operator, mass = as_operator(a), None if b is None else as_operator(b)
     if operator.shape[0] != operator.shape[1]:
         raise ValueError(f"eigh needs a square matrix, but got {operator.shape}; use svd")
     check_choice("which", which, get_args(Which))
     check_method(method, hermitian=True)
     if isinstance(init, SVDResult):
         raise TypeError("init must be a result of eigh, or its eigenvectors")
+    outline = Outline.of(operator).joined(mass, "b")
+    guide = _as_preconditioner(preconditioner, _with_structure(operator, mass), outline.dtype)
+    outline = outline.fitting(guide, "preconditioner")
     start = init.eigenvectors if isinstance(init, EighResult) else init
     target = Target(check_k(k, operator.shape), which)
-    settings = make_settings(operator, tol, max_iter, key)
-    solver = choose(Hermitian, operator, target, method, start=use_of(init, max_iter, strict))
-    program = partial(_eigh, target=target)
-    return run(program, operator, numbering, start, settings, solver=solver, strict=strict)
+    settings = make_settings(operator, tol, max_iter, key, outline.dtype)
+    kind, use = Hermitian if mass is None else Pencil, use_of(init, max_iter, strict)
+    solver = choose(kind, outline, target, method, start=use, guided=guide is not None)
+    program = partial(_eigh, target=target, outline=outline)
+    return run(
+        program, (operator, mass, guide), numbering, start, settings, solver=solver, strict=strict
+    )
+
+
+def _with_structure(operator: Operator, mass: Operator | None) -> Operator:
+    """The one that says what a vector looks like."""
+    return mass if mass and mass.storage == "function" != operator.storage else operator
+
+
+def _as_preconditioner(given: Any, model: Operator, dtype: np.dtype) -> Operator | None:
+    if given is None:
+        return None
+    if callable(given):
+        column = jax.ShapeDtypeStruct((model.shape[1], 1), dtype)
+        like = jax.eval_shape(
+            lambda x: jax.tree.map(lambda x: x[..., 0], model.unflatten(x, 1)), column
+        )
+        given = function_operator(given, like)
+    guide = as_operator(given)
+    if guide.dtype.kind == "c" != dtype.kind:
+        raise TypeError(
+            "the preconditioner is complex, so the matrix must have a complex dtype too"
+        )
+    return guide
 
 
 @compiled
 def _eigh(
-    operator: Operator,
+    operators: Operators,
     numbering: Numbering | None,
     columns: Any,
     settings: Settings,
     *,
     target: Target,
+    outline: Outline,
     solver: Solver,
 ) -> EighResult:
-    def member(operator: Operator, start: Array | None) -> EighResult:
-        guess = start if start is None or numbering is None else start[numbering.nodes]
-        by_entries = reads_entries(operator, solver, hermitian=True)
-        problem = Hermitian.pose(operator, target, settings, guess, by_entries)
+    def member(batched: Operators, start: Array | None) -> EighResult:
+        a, b, guide = (own or shared for own, shared in zip(batched, operators, strict=True))
+        problem: Hermitian
+        guess, guide = (
+            start if start is None or numbering is None else start[numbering.nodes],
+            lax.stop_gradient(guide),
+        )
+        if b is not None:
+            problem = Pencil.of((a, b, guide), target, settings, guess, solver.reads_entries)
+        else:
+            problem = Hermitian.pose(
+                a, target, settings, guess, reads_entries(a, solver, hermitian=True)
+            )
+            guide = guide and congruent(
+                guide, jnp.ones(a.shape[0], settings.tol.dtype), a.dtype
+            ).prepared(False)
+            problem = dataclasses.replace(problem, preconditioner=guide)
         subspace, info = decompose(problem, solver)
         if numbering is not None:
             subspace = subspace._replace(bases=(subspace.bases[0][numbering.places],))
-        return EighResult.of(subspace, info, operator, start)
+        return EighResult.of(subspace, info, model, start)
 
-    start = start_from_columns(operator, columns, target.k)
-    return over_batch(member, operator.batch_shape)(operator, start)
+    model = _with_structure(*operators[:2])
+    start = start_from_columns(model, columns, target.k, outline)
+    batched = tuple(x if x and x.batch_shape else None for x in operators)
+    return over_batch(member, outline.batch_shape)(batched, start)

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxdecomp._jax.transforms import is_traced, place_of
 from jaxdecomp._kernels.scaling import power_of_two, reciprocal
 from jaxdecomp._operators.base import Operator
+from jaxdecomp._operators.outline import Outline
 from jaxdecomp._problems.base import Settings
 from jaxdecomp._rounding import default_tol
 from jaxdecomp._solvers.base import Solver
@@ -26,6 +27,7 @@ def make_settings(
     tol: ArrayLike | None = None,
     max_iter: ArrayLike | None = None,
     key: Array | None = None,
+    dtype: DTypeLike | None = None,
 ) -> Settings:
     if tol is not None and not _is_scalar(tol, jnp.floating, lambda x: 0 <= x < 1):
         raise ValueError(f"tol must be a number from 0 to below 1, or None, but got {tol!r}")
@@ -33,7 +35,7 @@ def make_settings(
         raise ValueError(f"max_iter must be a positive integer or None, but got {max_iter!r}")
     if isinstance(max_iter, int):
         max_iter = min(max_iter, 2**31 - 1)
-    real, place = np.finfo(operator.dtype).dtype, place_of(operator)
+    real, place = np.finfo(dtype or operator.dtype).dtype, place_of(operator)
     return Settings(
         place(default_tol(real) if tol is None else tol, real),
         place(DEFAULT_MAX_ITER if max_iter is None else max_iter, np.int32),
@@ -97,7 +99,9 @@ def check_method(method: Any, hermitian: bool = False) -> None:
         check_choice("method", method, names)
 
 
-def start_from_columns(operator: Operator, columns: Any, k: int) -> Array | None:
+def start_from_columns(
+    operator: Operator, columns: Any, k: int, outline: Outline | None = None
+) -> Array | None:
     """Vectors to start from, given the `eigenvectors` of `init`, or a single vector."""
     if columns is None:
         return None
@@ -105,7 +109,8 @@ def start_from_columns(operator: Operator, columns: Any, k: int) -> Array | None
     if sum(map(np.size, jax.tree.leaves(columns))) == length:
         columns = jax.tree.map(lambda x: jnp.reshape(x, (-1, 1)), columns)
     vectors = operator.flatten(columns, 1)
-    return _unit_columns(vectors, operator.batch_shape, length, k, operator.dtype)
+    outline = outline or Outline.of(operator)
+    return _unit_columns(vectors, outline.batch_shape, length, k, outline.dtype)
 
 
 def start_from_rows(operator: Operator, rows: Any, k: int) -> Array | None:

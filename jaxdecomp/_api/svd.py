@@ -1,12 +1,13 @@
 """Truncated singular value decompositions."""
 
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxdecomp._api.options import (
+    check_choice,
     check_count,
     check_k,
     check_method,
@@ -20,6 +21,7 @@ from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.convert import as_operator
 from jaxdecomp._pipeline import decompose, reads_entries, run
 from jaxdecomp._problems.base import Settings, Target
+from jaxdecomp._problems.least import Least
 from jaxdecomp._problems.singular import Singular
 from jaxdecomp._results import EighResult, SVDResult
 from jaxdecomp._sketch import sketch
@@ -27,12 +29,14 @@ from jaxdecomp._solvers.base import Solver
 from jaxdecomp._solvers.choose import choose
 
 _SKETCH_OVERSAMPLE = 10
+_PROBLEMS: dict[str, type[Singular]] = {"largest": Singular, "smallest": Least}
 
 
 def svd(
     a: Any,
     k: int | None = None,
     *,
+    which: Literal["largest", "smallest"] = "largest",
     method: str = "auto",
     tol: ArrayLike | None = None,
     max_iter: ArrayLike | None = None,
@@ -40,11 +44,12 @@ def svd(
     init: Any = None,
     strict: bool | Array = True,
 ) -> SVDResult:
-    """The k largest singular triplets, with repeated values in full.
+    """The k largest or smallest singular triplets, with repeated values in full.
 
     Args:
         a: an array or sparse matrix of shape `(..., m, n)`, or an `Operator`.
         k: how many triplets, from 1 to min(m, n). `None` means all.
+        which: `"largest"` (descending) or `"smallest"` (ascending), of the min(m, n) values.
         method: `"auto"`, `"randomized"` (block Krylov on AᴴA from a few random vectors),
             `"lanczos"` (block Golub–Kahan–Lanczos) or `"dense"`. All run to `tol`.
         tol: the residual to reach, relative to each value. By default 1e-5 in single and 1e-10
@@ -67,10 +72,13 @@ def svd(
     True
     """
     check_method(method)
+    check_choice("which", which, tuple(_PROBLEMS))
     operator = as_operator(a)
-    target = Target(check_k(k, operator.shape))
+    target = Target(check_k(k, operator.shape), which)
     settings = make_settings(operator, tol, max_iter, key)
-    solver = choose(Singular, operator, target, method, start=use_of(init, max_iter, strict))
+    solver = choose(
+        _PROBLEMS[which], operator, target, method, start=use_of(init, max_iter, strict)
+    )
     program = partial(_svd, target=target)
     return run(program, operator, _start_rows(init), settings, solver=solver, strict=strict)
 
@@ -139,7 +147,9 @@ def _svd(
     operator: Operator, rows: Any, settings: Settings, *, target: Target, solver: Solver
 ) -> SVDResult:
     def member(operator: Operator, start: Array | None) -> SVDResult:
-        problem = Singular.pose(operator, target, settings, start, reads_entries(operator, solver))
+        problem = _PROBLEMS[target.which].pose(
+            operator, target, settings, start, reads_entries(operator, solver)
+        )
         return SVDResult.of(*decompose(problem, solver), operator, start)
 
     start = start_from_rows(operator, rows, target.k)

@@ -205,6 +205,21 @@ def vanishing(x: Array) -> Array:
     return jnp.zeros_like(x)
 
 
+@with_tangent(lambda along, _, x, factor: unchanged(along) * factor)
+def _linear(x: Array, factor: Array) -> Array:
+    return jnp.zeros_like(x)
+
+
+def _curved_tangent(along: Along, zero: Array, x: Array, factor: Array) -> Array:
+    return unchanged(along) * _linear(x, factor)
+
+
+@with_tangent(_curved_tangent)
+def curved(x: Array, factor: Array) -> Array:
+    """factor · x² / 2 at x = 0. A `factor` of NaN shows in the second derivative alone."""
+    return jnp.zeros_like(x)
+
+
 def second_order(f: Callable[..., Array], like: Array, *arguments: Any) -> Array:
     """`f(*arguments)`, shaped `like`, where its value and first derivative are known to be zero.
 

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from jaxdecomp._jax.control import repeat
 from jaxdecomp._kernels.products import column_dots
-from jaxdecomp._kernels.scaling import power_of_two, reciprocal
+from jaxdecomp._kernels.scaling import column_scales, reciprocal
 
 
 class Descent(NamedTuple):
@@ -30,16 +30,16 @@ def conjugate_residual(
     rhs: Array,
     tol: ArrayLike,
     min_curvature: ArrayLike,
-    max_steps: int | None = None,
+    max_steps: ArrayLike | None = None,
 ) -> Descent:
     """Solve M x = b for each column, where M is Hermitian with norm near 1.
 
     A column that is neither `solved` nor `flat` ran out of steps or met a NaN.
     """
-    size = power_of_two(jnp.max(jnp.abs(rhs), axis=0)).astype(rhs.dtype)
+    size = column_scales(rhs)
     rhs = rhs / size
     target = jnp.square(tol) * column_dots(rhs, rhs)
-    limit = max_steps or min(1000 + 20 * len(rhs), 100_000)
+    limit = min(1000 + 20 * len(rhs), 100_000) if max_steps is None else max_steps
     State = tuple[Descent, Array, Array, Array, Array]
 
     def step(state: State) -> State:

@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from jaxdecomp._jax.platform import platform
 from jaxdecomp._kernels.jacobi import jacobi_eigh
-from jaxdecomp._kernels.products import hermitian_part
+from jaxdecomp._kernels.products import adjoint, hermitian_part
 from jaxdecomp._kernels.stacks import library_call, on_whole_batch
 
 # Jacobi rotations win up to this size, and repay their compile time from this count.
@@ -45,3 +45,15 @@ def cholesky(matrices: Array) -> Array:
     """The lower factor, from the lower triangle."""
     factor = partial(lax.linalg.cholesky, symmetrize_input=False)
     return library_call(factor, matrices, matrices.shape[-1] ** 3 // 3)
+
+
+@on_whole_batch
+def inverse_cholesky(matrices: Array) -> Array:
+    """L⁻ᴴ for the lower factor L. It is NaN unless the matrix is positive definite."""
+
+    def inverse(stack: Array) -> Array:
+        factor = lax.linalg.cholesky(stack, symmetrize_input=False)
+        identity = jnp.broadcast_to(jnp.eye(stack.shape[-1], dtype=stack.dtype), stack.shape)
+        return adjoint(lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True))
+
+    return library_call(inverse, matrices, matrices.shape[-1] ** 3)

@@ -12,9 +12,9 @@ from jax import Array, lax
 from jaxdecomp._jax.control import batch_max, repeat
 from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._kernels.full import cholesky
-from jaxdecomp._kernels.products import column_norms, column_sums, inner, matmul, real_diagonal
+from jaxdecomp._kernels.products import column_norms, inner, matmul, real_diagonal
 from jaxdecomp._kernels.random import fold, random_block
-from jaxdecomp._kernels.scaling import epsilon, power_of_two, reciprocal
+from jaxdecomp._kernels.scaling import column_scales, epsilon, reciprocal
 
 _MAX_PASSES = 16
 
@@ -46,7 +46,7 @@ def orthonormalize(
             block, rough = _by_newton(project(block) if project else block)
         return block, passes + 1, rough
 
-    block = block * (1 / power_of_two(column_sums(jnp.abs(block)))).astype(block.dtype)
+    block = block * (1 / column_scales(block))
     block = block * reciprocal(column_norms(block)).astype(block.dtype)
     start = (block, jnp.int32(0), jnp.bool_(True))
     return repeat(lambda state: state[2] & (state[1] < _MAX_PASSES), one_pass, start)[0]
@@ -56,6 +56,21 @@ def attempt(block: Array, seed: Array, project: Project, again: Array) -> tuple[
     """One pass on a block that has been projected, and whether it must be made `again`."""
     block, _ = _by_cholesky(_stirred(block, seed, again), 4 * block.shape[1])
     return _by_newton(project(block))
+
+
+def orthonormal_in(block: Array, dual: Array) -> Array:
+    """Columns with Vᴴ B V = I, from well-conditioned ones and `dual` = B `block`."""
+
+    def one_pass(index: Array, blocks: tuple[Array, Array]) -> tuple[Array, Array]:
+        gram = inner(*blocks)
+        unit = reciprocal(jnp.sqrt(real_diagonal(gram))).astype(gram.dtype)
+        shift = jnp.where(index == 0, 4 * len(gram) * epsilon(gram.dtype), 0).astype(gram.dtype)
+        factor = unit[:, None] * _inverse_factor(
+            gram * unit * unit[:, None] + shift * jnp.eye(len(gram), dtype=gram.dtype)
+        )
+        return matmul(blocks[0], factor), matmul(blocks[1], factor)
+
+    return lax.fori_loop(0, 2, one_pass, (block, dual))[0]
 
 
 def _stirred(block: Array, seed: Array, needed: Array) -> Array:

@@ -103,9 +103,9 @@ def hermitian_part(a: Array) -> Array:
     return a / 2 + adjoint(a) / 2
 
 
-def project_out(basis: Array, block: Array) -> Array:
-    """(I − Q Qᴴ) block, for Q with orthonormal columns."""
-    return block - matmul(basis, inner(basis, block))
+def project_out(basis: Array, block: Array, dual: Array | None = None) -> Array:
+    """(I − Q Dᴴ) block, where Dᴴ Q = I. For orthonormal columns, D is Q."""
+    return block - matmul(basis, inner(basis if dual is None else dual, block))
 
 
 def column_dots(a: Array, b: Array) -> Array:

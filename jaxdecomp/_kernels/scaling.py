@@ -4,6 +4,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxdecomp._kernels.products import column_sums
+
 
 def epsilon(dtype: DTypeLike) -> float:
     return float(jnp.finfo(dtype).eps)
@@ -19,6 +21,11 @@ def power_of_two(size: Array) -> Array:
         lax.bitcast_convert_type(size, bits) & exponent_mask, size.dtype
     )
     return jnp.where((power > 0) & jnp.isfinite(power), jnp.minimum(power, 1 / info.tiny), 1)
+
+
+def column_scales(block: Array) -> Array:
+    """For each column, a power of two that takes its squares into range."""
+    return power_of_two(column_sums(jnp.abs(block))).astype(block.dtype)
 
 
 def reciprocal(x: Array, where: ArrayLike | None = None) -> Array:

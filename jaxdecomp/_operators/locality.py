@@ -20,10 +20,11 @@ class Numbering(NamedTuple):
     places: np.ndarray  # its inverse
 
 
-def renumbered(a: Any) -> tuple[Any, Numbering | None]:
-    """P A Pᵀ and P for a square SciPy matrix that gains by it. Anything else stays as it is."""
-    if not scipy.sparse.issparse(a) or a.shape != a.shape[:1] * 2 or not a.nnz:
-        return a, None
+def renumbered(a: Any, b: Any) -> tuple[Any, Any, Numbering | None]:
+    """P A Pᵀ, P B Pᵀ and P, for square SciPy matrices that gain by it. Others stay as they are."""
+    given = [a] if b is None else [a, b]
+    if not all(scipy.sparse.issparse(x) and x.shape == a.shape[:1] * 2 and x.nnz for x in given):
+        return a, b, None
     a, n = canonical_csr(a), a.shape[0]
     lengths = np.diff(a.indptr)
 
@@ -33,11 +34,15 @@ def renumbered(a: Any) -> tuple[Any, Numbering | None]:
     places = np.arange(n, dtype=np.int32)
     distance = mean_distance(places)
     if distance < _FAR:
-        return a, None
+        return a, b, None
     pattern = scipy.sparse.csr_array((np.ones(a.nnz), a.indices, a.indptr), a.shape)
     reached, _ = scipy.sparse.csgraph.breadth_first_order(pattern, np.argmax(lengths))
     nodes = np.append(reached, np.delete(places, reached))
     places[nodes] = np.arange(n)
     if mean_distance(places) > distance / 4:
-        return a, None
-    return a[nodes][:, nodes], Numbering(nodes, places)
+        return a, b, None
+    return (
+        a[nodes][:, nodes],
+        None if b is None else canonical_csr(b)[nodes][:, nodes],
+        Numbering(nodes, places),
+    )

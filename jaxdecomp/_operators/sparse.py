@@ -181,7 +181,8 @@ def _add_product(
     total: Array | float, factor: Array | float, layout: _Layout, block: Array
 ) -> Array:
     def add_tail(groups: Array | slice, total: Array) -> Array:
-        sums = _chunk_sums(*(part[:, groups] for part in layout.tail), block)
+        data, columns = layout.tail
+        sums = _chunk_sums(data[:, groups], columns[:, groups], block)
         return total.at[layout.tail_rows[groups]].add(factor * sums)
 
     head = total + factor * _chunk_sums(*layout.head, block)

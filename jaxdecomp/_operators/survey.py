@@ -108,7 +108,7 @@ def survey_general(operator: Operator, seed: Array, by_entries: bool) -> tuple[S
 
 
 def survey_hermitian(
-    operator: Operator, seed: Array, by_entries: bool
+    operator: Operator, seed: Array, by_entries: bool, shifts: bool
 ) -> tuple[Survey, Operator, Array]:
     """The survey, the Hermitian part over the scale and less a shift, and that shift."""
     if operator.storage == "function":  # it may have no adjoint to average with
@@ -119,10 +119,14 @@ def survey_hermitian(
         survey = _also(survey, _unexplained(skew, survey), Status.NOT_HERMITIAN)
         survey = survey._replace(noise=jnp.maximum(survey.noise, skew))
         return survey, Scaled(operator, 1 / survey.scale), jnp.zeros_like(survey.scale)
-    return _hermitian_entries(operator.entries()) if by_entries else _stored(operator, seed)
+    return (
+        _hermitian_entries(operator.entries(), shifts)
+        if by_entries
+        else _stored(operator, seed, shifts)
+    )
 
 
-def _hermitian_entries(matrix: Array) -> tuple[Survey, Operator, Array]:
+def _hermitian_entries(matrix: Array, shifts: bool) -> tuple[Survey, Operator, Array]:
     survey, scaled = _by_entries(matrix)
     skew_part, diagonal = (scaled - adjoint(scaled)) / 2, real_diagonal(scaled)
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
@@ -132,13 +136,14 @@ def _hermitian_entries(matrix: Array) -> tuple[Survey, Operator, Array]:
     count = column_sums(column_sums(((scaled != 0) & (identity == 0)).astype(jnp.int32)))
     one_sided = jnp.any(lone & beyond) & (2 * column_sums(column_sums(lone * 1)) > count)
     survey = _also(survey, one_sided, Status.NOT_HERMITIAN)
-    shift = _candidate_shift(diagonal)
-    hermitian = scaled - skew_part
+    shift, hermitian = _candidate_shift(diagonal), scaled - skew_part
+    if not shifts:
+        return survey, Dense(hermitian), jnp.zeros_like(shift)
     shift = _if_dominant(shift, column_maxima(jnp.abs(hermitian - shift * identity)))
     return survey, Dense(hermitian - shift * identity), shift
 
 
-def _stored(operator: Operator, seed: Array) -> tuple[Survey, Operator, Array]:
+def _stored(operator: Operator, seed: Array, shifts: bool) -> tuple[Survey, Operator, Array]:
     length, diagonal = operator.shape[0], operator.diagonal().real
     plain, soft = jnp.split(random_block(seed, (length, 2 * _PROBES), operator.dtype), 2, axis=1)
     # A penalty on some rows would drown the asymmetry of the others, so half the probes avoid them.
@@ -159,8 +164,10 @@ def _stored(operator: Operator, seed: Array) -> tuple[Survey, Operator, Array]:
     survey = _also(survey, when(skewed, is_refused, skewed), Status.NOT_HERMITIAN)
     shift = _candidate_shift(diagonal) / survey.scale
     rest = jnp.max(jnp.abs(images - shift * plain), axis=1) * length**0.5
-    shift = _if_dominant(shift, rest)
-    hermitian = HermitianPart(operator.shifted(shift * survey.scale), skewed)
+    shift = _if_dominant(shift, rest) if shifts else jnp.zeros_like(shift)
+    hermitian = HermitianPart(
+        operator.shifted(shift * survey.scale) if shifts else operator, skewed
+    )
     return survey, Scaled(hermitian.prepared(), 1 / survey.scale), shift
 
 

@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple, TypeVar
+from typing import ClassVar, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._jax.rules import Along, with_tangent
+from jaxdecomp._kernels.conjugate_residual import Descent
 from jaxdecomp._kernels.products import column_dots, column_norms
 from jaxdecomp._kernels.random import fold, random_block, seed_from
 from jaxdecomp._kernels.scaling import epsilon
@@ -52,11 +53,13 @@ class Ritz(NamedTuple):
     values: Array
     vectors: Sides
     images: Sides  # A V, or Aᴴ U and A V: each lies on the same side as its `vectors`
+    duals: Array | None = None  # B V, for A v = λ B v
 
     @property
     def residuals(self) -> Sides:
         values = self.values.astype(self.vectors[0].dtype)
-        return tuple(y - x * values for x, y in zip(self.vectors, self.images, strict=True))
+        along = self.vectors if self.duals is None else (self.duals,)
+        return tuple(y - x * values for x, y in zip(along, self.images, strict=True))
 
     @property
     def residual_norms(self) -> Array:
@@ -100,6 +103,8 @@ class Gap(NamedTuple):
     apply: Callable[[Array], Array]  # S G S, column by column, with a norm near 1
     damping: Array  # S, a diagonal preconditioner
     at: Callable[[Array], Array]  # from values of A to those of G
+    # A solve by the user's preconditioner, given the right-hand side, `tol` and a least curvature.
+    guided: Callable[[Array, ArrayLike, ArrayLike], Descent] | None = None
 
 
 # From a right-hand side for each kept pair to the least-norm solution of its `Gap`, and the part of
@@ -118,6 +123,8 @@ class Problem(abc.ABC):
     settings: Settings
     start: Array | None  # guesses at V; zero columns are ignored
     target: Target = static()
+
+    has_mass: ClassVar[bool] = False  # whether there is a B
 
     @property
     def k(self) -> int:
@@ -138,6 +145,16 @@ class Problem(abc.ABC):
     @abc.abstractmethod
     def images(self, vectors: Sides) -> Sides:
         """The products that `Ritz` holds."""
+
+    def weighted(self, block: Array) -> Array:
+        """B block, for the B in which the vectors V are orthonormal."""
+        return block
+
+    def duals(self, vectors: Sides) -> Array | None:
+        return self.weighted(vectors[0]) if self.has_mass else None
+
+    def ritz(self, values: Array, vectors: Sides) -> Ritz:
+        return Ritz(values, vectors, self.images(vectors), self.duals(vectors))
 
     @abc.abstractmethod
     def extend(self, new_part: Extenders, block: Array, seed: Array) -> tuple[Sides, Sides]:
@@ -178,8 +195,27 @@ class Problem(abc.ABC):
         relevant = jnp.minimum(jnp.minimum(size, jnp.abs(values)), width)
         return jnp.maximum(tol * relevant, jnp.minimum(tol, epsilon(tol.dtype) / 8) * size)
 
+    def sizes(self, rounding: Rounding, values: Array, vectors: Sides) -> Array:
+        return rounding.sizes(vectors)
+
+    def seeing(self, rounding: Rounding, values: Array, vectors: Sides) -> Rounding:
+        return rounding.seeing(values, vectors)
+
+    def excess(self, rounding: Rounding, ritz: Ritz, tolerances: Array, floor: ArrayLike) -> Array:
+        return rounding.excess(ritz.residuals, ritz.vectors, tolerances, floor)
+
+    def stretch(self, pairs: Pairs) -> Array:
+        """Each vector's squared length."""
+        return jnp.ones_like(pairs.values)
+
+    def residuals(self, pairs: Pairs) -> Array:
+        """Their norms, in the input's own terms."""
+        return pairs.residuals * self.survey.scale
+
     def errors(self, rounding: Rounding, values: Array, vectors: Sides) -> Array:
-        return rounding.errors(values + self.shift, rounding.sizes(vectors) + jnp.abs(self.shift))
+        return rounding.errors(
+            values + self.shift, self.sizes(rounding, values, vectors) + jnp.abs(self.shift)
+        )
 
     def norm(self, pairs: Pairs) -> Array:
         """A positive estimate of ‖A‖."""

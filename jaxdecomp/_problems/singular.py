@@ -172,13 +172,13 @@ class Singular(Problem):
         def solve(point: Point, rhs: Sides) -> Sides:
             problem, pairs, _ = point
             c, b = map(project_out, pairs.vectors, rhs)
-            y, x = problem._solve_outside(pairs, outside, c, b)
+            y, x = problem.solve_beside(pairs, outside, c, b)
             return y + (rhs[0] - c) / problem.norm(pairs), x + (rhs[1] - b) / problem.norm(pairs)
 
         rhs = tuple(map(project_out, (right, left), moved))
         return hermitian_solve(apply, solve, (self, pairs, factors), rhs), d_core
 
-    def _solve_outside(self, pairs: Pairs, outside: Outside, c: Array, b: Array) -> Sides:
+    def solve_beside(self, pairs: Pairs, outside: Outside, c: Array, b: Array) -> Sides:
         """y, x with σ y − Aᴴ x = c and σ x − A y = b, outside the kept vectors.
 
         Eliminating x leaves (σ² − Aᴴ A) y = σ c + Aᴴ b, on the short side and in half the steps.

@@ -9,7 +9,7 @@ It lacks the second derivative, which is then NaN.
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdecomp._jax.rules import Along, unchanged, vanishing, with_tangent
+from jaxdecomp._jax.rules import curved, vanishing
 from jaxdecomp._kernels.diagonal import turned
 from jaxdecomp._kernels.products import inner
 from jaxdecomp._kernels.scaling import epsilon, reciprocal
@@ -45,22 +45,7 @@ def _jacobi_matrix(operator: Operator, start: Array, found: Tridiagonal, seed: A
     stable = eps * amplification(lax.stop_gradient(operator), found, seed) ** 2 < 1
     change = vanishing(jnp.where(stable, matrix, projected))
     curvature = jnp.where(stable, 0, jnp.nan).astype(alpha.dtype)
-    return lax.stop_gradient(matrix) + change + _quadratic(change, curvature)
-
-
-@with_tangent(lambda along, _, x, factor: unchanged(along) * factor)
-def _linear(x: Array, factor: Array) -> Array:
-    return jnp.zeros_like(x)
-
-
-def _quadratic_tangent(along: Along, zero: Array, x: Array, factor: Array) -> Array:
-    return unchanged(along) * _linear(x, factor)
-
-
-@with_tangent(_quadratic_tangent)
-def _quadratic(x: Array, factor: Array) -> Array:
-    """factor · x² / 2 at x = 0. A `factor` of NaN shows in the second derivative alone."""
-    return jnp.zeros_like(x)
+    return lax.stop_gradient(matrix) + change + curved(change, curvature)
 
 
 def _nodes_and_weights(subspace: Subspace) -> tuple[Array, Array]:

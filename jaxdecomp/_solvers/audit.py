@@ -17,10 +17,8 @@ from jaxdecomp._kernels.conjugate_residual import conjugate_residual
 from jaxdecomp._kernels.products import project_out
 from jaxdecomp._kernels.random import random_block
 from jaxdecomp._problems.base import Pairs, Problem
+from jaxdecomp._rounding import OVERLOOKED
 
-# A probe's component along a missing vector is about 1/√n. It is below this share of that with
-# probability 0.8%, so two probes both overlook the vector less than once in 10,000 times.
-_SHARE = 0.01
 _PROBES = 2
 
 
@@ -51,11 +49,20 @@ def audit(
         bars.append(mirror - side * jnp.where(side > 0, handicap + margin, handicap / 2))
     count = len(bars) * _PROBES
     gap = problem.gap(pairs, jnp.stack(bars * _PROBES), slice(-1, None))
-    probes = project_out(kept, random_block(seed, (len(kept), count), kept.dtype))
+    probes = random_block(seed, (len(kept), count), kept.dtype)
+    probes = project_out(problem.weighted(kept), probes, kept)
     needed &= pairs.rounding.norm > 0
-    search = conjugate_residual(
-        gap.apply, jnp.where(needed, probes, 0), _SHARE / len(kept) ** 0.5, 0
-    )
-    lacking = jnp.where(search.flat, gap.damping * search.residual, 0)
-    matvecs = search.steps * count * len(problem.lengths)
-    return jnp.all(search.solved), lacking, jnp.where(needed, matvecs, 0)
+    probes, tol = jnp.where(needed, probes, 0), OVERLOOKED / len(kept) ** 0.5
+    complete, lacking, steps = jnp.bool_(True), jnp.zeros_like(probes), jnp.int32(0)
+    if gap.guided is not None:
+        tried = gap.guided(probes, tol, 0.0)
+        complete, lacking, steps = (
+            ~jnp.any(tried.flat),
+            jnp.where(tried.flat, tried.residual, 0),
+            tried.steps,
+        )
+        probes = jnp.where(complete & ~tried.solved, probes, 0)
+    search = conjugate_residual(gap.apply, probes, tol, 0)
+    lacking = jnp.where(search.flat, gap.damping * search.residual, lacking)
+    matvecs = (steps + search.steps) * count * len(problem.lengths)
+    return complete & jnp.all(search.solved), lacking, jnp.where(needed, matvecs, 0)

@@ -23,6 +23,11 @@ class Solver(abc.ABC):
         return self
 
     @property
+    def reads_entries(self) -> bool:
+        """Whether it starts by making an array of the operator."""
+        return False
+
+    @property
     def expected(self) -> "Solver":
         """What runs on the default platform."""
         return self
@@ -66,6 +71,10 @@ class Fallback(Solver):
         return self.first.without_fallbacks()
 
     @property
+    def reads_entries(self) -> bool:
+        return self.first.reads_entries
+
+    @property
     def direct(self) -> Solver | None:
         return self.second.direct
 
@@ -92,6 +101,10 @@ class ByPlatform(Solver):
     def without_fallbacks(self) -> Solver:
         plans = self.here.without_fallbacks(), self.elsewhere.without_fallbacks()
         return ByPlatform(*plans, self.here_is_cpu)
+
+    @property
+    def reads_entries(self) -> bool:
+        return self.here.reads_entries
 
     @property
     def expected(self) -> Solver:

@@ -25,25 +25,34 @@ class Basis(NamedTuple):
     # (1, size): the size of the products that each column's image was summed from. It is only as
     # accurate as those, however small it has become.
     ancestry: Array
+    duals: Array | None
 
     @classmethod
     def empty(cls, problem: Problem, size: int) -> "Basis":
         zeros = tuple(jnp.zeros((n, size), problem.operator.dtype) for n in problem.lengths)
-        return cls(zeros, zeros, jnp.zeros((1, size), problem.shift.dtype))
+        return cls(
+            zeros,
+            zeros,
+            jnp.zeros((1, size), problem.shift.dtype),
+            zeros[0] if problem.has_mass else None,
+        )
 
     def extension(self, problem: Problem, filled: Array, block: Array, seed: Array) -> "Basis":
         """The part of `block` that is new to the first `filled` columns, with its products."""
         in_use = jnp.arange(self.ancestry.size)[:, None] < filled
 
         def outside(basis: Array, x: Array) -> Array:
-            return x - matmul(basis, jnp.where(in_use, inner(basis, x), 0))
+            return x - matmul(
+                basis, jnp.where(in_use, inner(basis if self.duals is None else self.duals, x), 0)
+            )
 
         replaces = block.shape[1] == self.ancestry.size
         projectors = [None if replaces else partial(outside, basis) for basis in self.vectors]
         vectors, images = problem.extend(
             [partial(orthonormalize, project=p) for p in projectors], block, seed
         )
-        return Basis(vectors, images, column_norms(images[0])[None])
+        sizes = column_norms(images[0]) * (column_norms(vectors[0]) if problem.has_mass else 1)
+        return Basis(vectors, images, sizes[None], problem.duals(vectors))
 
     def store(self, columns: "Basis", position: Array | int) -> "Basis":
         return jax.tree.map(
@@ -62,7 +71,8 @@ class Basis(NamedTuple):
         vectors = tuple(map(matmul, self.vectors, turns))
         images = tuple(map(matmul, self.images, turns[::-1]))
         ancestry = column_norms(self.ancestry.T * jnp.abs(turns[-1]))
-        return Ritz(values, vectors, images).sharpened(), ancestry, width
+        duals = None if self.duals is None else matmul(self.duals, turns[0])
+        return Ritz(values, vectors, images, duals).sharpened(), ancestry, width
 
 
 def small_pairs(

@@ -7,14 +7,19 @@ from dataclasses import replace
 from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._kernels.svd import JACOBI_SVD
 from jaxdecomp._operators.base import Operator
+from jaxdecomp._operators.outline import Outline
 from jaxdecomp._problems.base import Problem, Target
 from jaxdecomp._problems.hermitian import Hermitian
+from jaxdecomp._problems.least import Least
+from jaxdecomp._problems.pencil import Pencil
 from jaxdecomp._solvers.base import ByPlatform, Fallback, Solver
 from jaxdecomp._solvers.costs import ACCELERATOR, CPU
 from jaxdecomp._solvers.direct import Direct
 from jaxdecomp._solvers.gram import ViaGram
 from jaxdecomp._solvers.lanczos import Lanczos
+from jaxdecomp._solvers.newton import GUARDS, Newton
 from jaxdecomp._solvers.plans import Case, Start
+from jaxdecomp._solvers.reduced import Reduced, Whitened
 
 # Sparse and matrix-free input is never turned into an array with more entries than this.
 MAX_DENSIFIED = 25_000_000
@@ -22,6 +27,9 @@ MAX_DENSIFIED = 25_000_000
 # array that it would gather from several devices, has a direct one only up to these many entries.
 _MAX_FALLBACK = 2**20
 _MAX_GATHERED = 2**26
+# Up to this size, no iteration with a preconditioner or a B is as fast as a full decomposition.
+_SMALL = 256
+
 # From this length on, a function's fallback is chosen for its memory. It may be a model's Hessian.
 _LONG_VECTORS = 2**18
 
@@ -32,13 +40,14 @@ _FILTER_PATIENCE = 200
 
 def choose(
     kind: type[Problem],
-    operator: Operator,
+    operator: Operator | Outline,
     target: Target,
     method: str | Solver = "auto",
     *,
     start: Start = None,
     left_wanted: bool = True,
     oversample: int | None = None,
+    guided: bool = False,
 ) -> Solver:
     """The solver for `method`. Tests and benchmarks may name one by value."""
     if isinstance(method, Solver):
@@ -58,6 +67,7 @@ def choose(
         left_wanted=left_wanted,
         oversample=oversample,
         costs=CPU if on_cpu() else ACCELERATOR,
+        guided=guided,
     )
     solver = _for_any_platform(case, method)
     if (
@@ -82,8 +92,48 @@ def _for_any_platform(case: Case, method: str) -> Solver:
 
 
 def _chosen(case: Case, method: str) -> Solver:
+    if case.kind is Pencil:
+        return _for_pencil(replace(case, kind=Hermitian), method)
+    if case.kind is Least:
+        return _for_least(case, method)
+    if (
+        case.guided
+        and method != "dense"
+        and (method != "auto" or case.short > _SMALL)
+        and (first := case.davidson())
+    ):
+        return Fallback(first, _careful(replace(case, start=None)))
     named = {"randomized": _randomized, "lanczos": _iterative, "dense": Case.direct}
     return named.get(method, _fastest)(case)
+
+
+def _for_pencil(case: Case, method: str) -> Solver:
+    """B is factored if both are arrays, or small. Otherwise it is only ever multiplied."""
+    one_end = replace(case, target=case.target._replace(which="largest"))
+    careful, direct = one_end.preconditioned(), Reduced()
+    if careful is None or method == "dense" or (method == "auto" and case.short <= _SMALL):
+        return direct
+    if method == "auto" and case.storage == "array" and not (case.sharded or case.guided):
+        quick = case.lanczos() if case.iterative_time < case.direct_time else None
+        return Fallback(Whitened(quick), direct) if quick else direct
+    careful = replace(careful, audited=case.start is not None or case.target.which == "magnitude")
+    rest: Solver = careful
+    if method == "auto" and _may_fall_back(case):
+        rest = Fallback(replace(careful, patience=case.patience), direct)
+    first = case.davidson() if case.guided or case.target.which == "smallest" else None
+    return Fallback(first, rest) if first else rest
+
+
+def _for_least(case: Case, method: str) -> Solver:
+    """Products need about as many steps as the condition number, so an array is decomposed."""
+    target = case.target._replace(k=case.target.k + GUARDS)
+    normal = replace(
+        case, kind=Hermitian, target=target, long=case.short, storage="function", start=None
+    )
+    at_hand = (case.storage == "array" and not case.sharded) or _may_fall_back(case)
+    if method == "dense" or (method == "auto" and at_hand) or not normal.preconditioned():
+        return case.direct()
+    return Newton(_iterative(normal))
 
 
 def _fastest(case: Case) -> Solver:

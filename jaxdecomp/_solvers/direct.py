@@ -40,7 +40,7 @@ class Direct(Solver):
             images: Sides = (matmul(matrix, vectors[0]),)
             images = (inner(matrix, vectors[1]), *images) if len(vectors) > 1 else images
             values = column_dots(vectors[0], images[0]) if values is None else values
-            return Ritz(values, vectors, images).sharpened()
+            return Ritz(values, vectors, images, problem.duals(vectors)).sharpened()
 
         def row_sizes(factors: Sides) -> Sides:
             rows = zip(facing, factors[::-1], strict=True)
@@ -54,9 +54,9 @@ class Direct(Solver):
 
         def polished(state: State) -> State:
             old, rounding, converged, passes = state
-            new = with_images(None, polish(problem, matrix, old.vectors))
+            new = with_images(None, self._polished(problem, matrix, old.vectors))
             rounding = rounding.measure(row_sizes, ~rounding.measured & ~converged)
-            rounding = rounding.seeing(new.values, new.vectors)
+            rounding = problem.seeing(rounding, new.values, new.vectors)
             judged = _judged(problem, new, rounding, settle=passes >= self.max_polishes // 2)
             return *select(converged, state[:3], judged), passes + 1
 
@@ -85,13 +85,21 @@ class Direct(Solver):
         if self.by_range:
             basis = orthonormalize(matrix, problem.settings.seed(1))
             values, (right, left) = problem.decompose(inner(basis, matrix))
-            return values, (right, matmul(basis, left))
-        values, vectors = problem.decompose(matrix)
+            vectors: Sides = right, matmul(basis, left)
+        else:
+            values, vectors = problem.decompose(matrix)
         if problem.target.which == "largest":
             return values, vectors
         smallest = problem.target.which == "smallest"
         order = slice(None, None, -1) if smallest else jnp.argsort(-problem.merit(values))
         return values[order], tuple(x[:, order] for x in vectors)
+
+    def _polished(self, problem: Problem, matrix: Array, vectors: Sides) -> Sides:
+        return polish(problem, matrix, vectors)
+
+    @property
+    def reads_entries(self) -> bool:
+        return True
 
     def without_fallbacks(self) -> Solver:
         return dataclasses.replace(self, max_polishes=0)
@@ -121,8 +129,8 @@ def _judged(
         blur = CROWDED * column_maxima(jnp.where(sizes <= CROWDED * errors, errors, 0))
         tolerances = jnp.where(settle & (sizes <= blur), jnp.maximum(tolerances, blur), tolerances)
     floor = direct_floor(problem.operator.shape[0])
-    excess = rounding.excess(ritz.residuals, ritz.vectors, tolerances, floor)
+    excess = problem.excess(rounding, ritz, tolerances, floor)
     converged = column_maxima(excess) <= 1
-    if not on_cpu():  # at a tie, residuals would not show it
+    if not on_cpu() and not problem.has_mass:  # at a tie, residuals would not show it
         converged &= is_orthonormal(ritz.vectors[0], floor)
     return ritz, rounding, converged

@@ -22,18 +22,13 @@ from jaxdecomp._kernels.products import (
     uses_tensor_cores,
 )
 from jaxdecomp._kernels.scaling import reciprocal, root
-from jaxdecomp._operators.base import Normal, Operator
+from jaxdecomp._operators.base import Normal
 from jaxdecomp._operators.dense import Dense
 from jaxdecomp._problems.base import Pairs, Problem
 from jaxdecomp._problems.hermitian import Hermitian
 from jaxdecomp._problems.singular import Singular
-from jaxdecomp._rounding import FLOOR, MAX_FLOOR, ONE_CHECK_FLOOR, Rounding, direct_floor
+from jaxdecomp._rounding import FLOOR, MAX_FLOOR, ONE_CHECK_FLOOR, RESOLVED, Rounding, direct_floor
 from jaxdecomp._solvers.base import Solver
-
-# The eigenproblem is solved to this share of `tol`. The rest is left for rounding in the check.
-_TOL_SHARE = 0.8
-# A value within this many rounding errors of zero may be out of order, whatever its residual.
-_RESOLVED = 1000
 
 # Values this many times below the largest take a second pass, if the first falls short.
 _SECOND_PASS = 16
@@ -93,12 +88,12 @@ class ViaGram(Solver):
         elif self.formed or self.stored:
             gram = operator.base.gram(operator.factor, operator.flipped)
         square = Dense(gram) if self.formed and gram is not None else Normal(operator.prepared())
-        squared = self.inner.solve(_eigenproblem(problem, square))
+        squared = self.inner.solve(Hermitian.derived(square, problem, problem.start))
         values, (right,), coarse = root(squared.values), squared.vectors, squared.rounding
 
         # A dropped direction counts too: its value may be wanted, and only rounded down.
         sizes = coarse.sizes(squared.vectors)
-        blurred = _RESOLVED * coarse.eps * jnp.maximum(sizes, coarse.size_outside(right))
+        blurred = RESOLVED * coarse.eps * jnp.maximum(sizes, coarse.size_outside(right))
         leading = squared.converged & (squared.values > blurred)
         # The columns of A are graded as Aᴴ A is.
         weights = (coarse.weights[0], problem.flat_rounding().weights[1])
@@ -193,10 +188,3 @@ def _judged(
     )
     orthonormal = (column_norms(lean) ** 2 <= FLOOR * rounding.eps) & (values > 0)
     return jnp.maximum(column_norms(pulled), pushed[0]), (excess <= 1) & orthonormal
-
-
-def _eigenproblem(problem: Problem, square: Operator) -> Hermitian:
-    settings = problem.settings._replace(tol=_TOL_SHARE * problem.settings.tol)
-    return Hermitian(
-        square, square, problem.shift, problem.survey, settings, problem.start, problem.target
-    )

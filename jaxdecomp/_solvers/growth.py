@@ -1,7 +1,7 @@
 """How a Krylov basis grows: the part that the restart loop is given."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -23,6 +23,13 @@ class Progress(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Residuals:
     """Plain Lanczos: each block comes from the products of the last. Others refine this."""
+
+    reaches_soft_pairs: ClassVar[bool] = False  # beside far stiffer ones that are not wanted
+
+    @property
+    def may_hide_values(self) -> bool:
+        """Whether a wide, random start may yet miss one."""
+        return False
 
     def begin(self, problem: Problem, first: Progress) -> Any:
         """The memory that is carried between cycles, before anything is known."""

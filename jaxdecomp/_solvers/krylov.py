@@ -88,7 +88,7 @@ class Krylov(Solver):
         def converge_and_audit(before: _State) -> _State:
             state = converge(before)
             needed = before.active & state.best.converged
-            needed &= state.doubtful | (problem.start is not None)
+            needed &= state.doubtful | (problem.start is not None or self.growth.may_hide_values)
             return self._audited(problem, state._replace(memory=first.memory), needed)
 
         if not self.audited:
@@ -105,7 +105,9 @@ class Krylov(Solver):
                 block = problem.operator.matmul(block)
         else:
             block, steps = fill_block(problem.start, self.block, seed), self.keep // self.block
-        kept = Ritz(jnp.zeros(self.size, zero.dtype), *basis[:2]).take(slice(self.keep))
+        kept = Ritz(jnp.zeros(self.size, zero.dtype), *basis[:2], basis.duals).take(
+            slice(self.keep)
+        )
         zeros, count = kept.values[:k], jnp.int32(0)
         vectors, rounding = kept.take(slice(k)).vectors, problem.flat_rounding()
         best = Pairs(zeros, vectors, zeros, zeros, zero, rounding, no, zeros != 0, count, count)
@@ -158,13 +160,14 @@ class Krylov(Solver):
         order = jnp.argsort(-problem.merit(ritz.values, errors)[:-1])
         kept, errors, ancestry = ritz.take(order), errors[order], ancestry[order]
 
-        tolerances, sizes = problem.tolerances(kept.values, width), rounding.sizes(kept.vectors)
+        tolerances = problem.tolerances(kept.values, width)
+        sizes = problem.sizes(rounding, kept.values, kept.vectors)
 
         def allowance(floor: Array | float) -> Array:
             return (tolerances + rounding.floor_unit(floor) * sizes)[:k]
 
         allowed = allowance(jnp.maximum(state.floor, FLOOR))
-        ratios = rounding.excess(kept.residuals, kept.vectors, tolerances, state.floor)
+        ratios = problem.excess(rounding, kept, tolerances, state.floor)
         excess, residuals = jnp.max(ratios[:k]), kept.residual_norms
         # Images that were summed from far larger ones must be taken again before they are believed.
         stale = jnp.any(epsilon(width.dtype) * ancestry[:k] > allowed)
@@ -192,10 +195,11 @@ class Krylov(Solver):
         if self.patience is not None:
             # Large values at the wanted end are deflated as they converge. Others stay in the way.
             one_end = problem.target.which != "magnitude" and len(problem.lengths) == 1
+            one_end = one_end and not self.growth.reaches_soft_pairs
             too_soft = one_end & is_steep(unwanted, sizes[k - 1] + jnp.abs(kept.values[k - 1]))
             active &= (cycle < self.patience) & ~(too_soft & (cycle > 3))
         return _State(
-            basis=basis.store(Basis(kept.vectors, kept.images, ancestry[None]), 0),
+            basis=basis.store(Basis(kept.vectors, kept.images, ancestry[None], kept.duals), 0),
             source=self._next_source(k, kept, residuals, ratios),
             memory=memory,
             best=select(state.active, found, state.best),
@@ -255,7 +259,7 @@ class Krylov(Solver):
 
 def _polishes(state: _State) -> Array:
     """How often the Ritz pairs must be polished, to be as accurate as the softest wanted one."""
-    rounding = state.best.rounding
-    shortfall = epsilon(rounding.norm.dtype) * rounding.norm / jnp.min(state.allowed)
+    norm = jnp.maximum(state.best.rounding.norm, state.width / 2)
+    shortfall = epsilon(norm.dtype) * norm / jnp.min(state.allowed)
     passes = jnp.ceil(jnp.log(shortfall) / math.log(_POLISH_GAIN))
     return jnp.where(state.active & (shortfall > 1), jnp.minimum(passes, 8), 0).astype(jnp.int32)

@@ -40,8 +40,16 @@ def solve_outside(
         return from_spectrum(*pairs.dropped)
     # By then, a full decomposition would have cost about as much.
     max_steps = None if direct is None else 200 + len(rhs)
-    found = _least_norm(gap.apply, gap.damping * rhs, widths, problem.settings.tol, max_steps)
-    found = gap.damping * found[0], found[1] / gap.damping
+    # The error gathers along the slowest direction, where rhs has only 1/√n of its norm.
+    tol, flat = (
+        problem.settings.tol * min(1.0, 16 / len(rhs) ** 0.5),
+        widths / problem.stretch(pairs),
+    )
+    solved, known = jnp.bool_(False), jnp.zeros_like(rhs)
+    if gap.guided is not None:
+        known, _, solved, *_ = gap.guided(rhs, tol, flat)
+    found = _least_norm(gap.apply, jnp.where(solved, 0, gap.damping * rhs), flat, tol, max_steps)
+    found = jnp.where(solved, known, gap.damping * found[0]), found[1] / gap.damping
 
     def decomposed() -> tuple[Array, Array]:
         assert direct is not None
@@ -56,7 +64,7 @@ def solve_outside(
         ran_out = problem.usable & jnp.any(jnp.isnan(found[0])) & jnp.all(jnp.isfinite(rhs))
         with jax.named_scope("fallback"):
             found = when(ran_out, decomposed, found)
-    return project_out(kept, found[0]), project_out(kept, found[1])
+    return project_out(kept, found[0], problem.weighted(kept)), project_out(kept, found[1])
 
 
 def _least_norm(
@@ -68,8 +76,6 @@ def _least_norm(
     near the null part of b, but only to √eps, and two more runs finish: M t = M r is consistent,
     so r − t is the null part in full precision, and b less that part is consistent too.
     """
-    # The error gathers along the slowest direction, where rhs has only 1/√n of its norm.
-    tol = tol * min(1.0, 16 / len(rhs) ** 0.5)
     State = tuple[Array, Array, Array, Array, Array]
 
     def run(state: State) -> State:

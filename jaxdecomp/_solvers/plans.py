@@ -8,6 +8,7 @@ from jaxdecomp._problems.base import Problem, Target
 from jaxdecomp._problems.hermitian import Hermitian
 from jaxdecomp._solvers.chebyshev import Chebyshev
 from jaxdecomp._solvers.costs import Costs
+from jaxdecomp._solvers.davidson import Davidson
 from jaxdecomp._solvers.direct import Direct
 from jaxdecomp._solvers.krylov import Krylov
 from jaxdecomp._solvers.lanczos import Lanczos
@@ -41,6 +42,7 @@ class Case:
     left_wanted: bool
     oversample: int | None
     costs: Costs
+    guided: bool = False  # the user gave a preconditioner
     is_normal: bool = False  # the operator is Aᴴ A, so a product reads A twice
 
     @property
@@ -175,6 +177,12 @@ class Case:
         one_end = self.kind is Hermitian and self.target.which != "magnitude"
         plan = Krylov(block, block, 2 * block, Preconditioned(), audited=narrow)
         return plan if one_end and 3 * block <= self.short else None
+
+    def davidson(self) -> Krylov | None:
+        """Each cycle applies the preconditioner once, to the residuals that are worst."""
+        block = max(self.target.k, 4) if self.guided else 4 * math.ceil(self.target.k / 4)
+        plan = Krylov(block, 2 * block, 3 * block, Davidson(self.guided), patience=100)
+        return plan if 4 * block <= self.short else None
 
     def krylov(self) -> Krylov | None:
         """None if no useful basis is smaller than the matrix."""

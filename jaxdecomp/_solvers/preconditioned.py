@@ -6,7 +6,7 @@ solution t of (θ − A) t = r outside the current vectors, and that solve can b
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -29,6 +29,8 @@ class Preconditioned(Residuals):
     reduction: float = 0.03  # of the residual, by each solve
     max_steps: int = 300
 
+    reaches_soft_pairs: ClassVar[bool] = True
+
     def begin(self, problem: Problem, first: Progress) -> _Memory:
         return self.review(problem, None, first._replace(active=jnp.bool_(False)))[0]
 
@@ -36,8 +38,8 @@ class Preconditioned(Residuals):
         self, problem: Problem, memory: _Memory, block: Array, image: Array, needed: Array
     ) -> tuple[Array, Array]:
         pairs, open = memory.pairs, memory.open & needed
-        gap = problem.gap(pairs, pairs.values, slice(None))
-        residuals = project_out(block, image - block * pairs.values.astype(block.dtype))
+        gap, dual = problem.gap(pairs, pairs.values, slice(None)), problem.weighted(block)
+        residuals = project_out(dual, image - dual * pairs.values.astype(block.dtype), block)
         rhs = jnp.where(open, gap.damping * residuals, 0)
         found = conjugate_residual(gap.apply, rhs, self.reduction, 0.0, self.max_steps)
         # Where the system is not definite, its residual is a better vector than the present one.

@@ -51,7 +51,8 @@ class Unbroken(Lanczos):
             state.basis.rest,
             jnp.bool_(False),
         )
-        return *lax.fori_loop(np.int32(0), steps, step, start)[:2], jnp.int32(steps), restarts
+        basis, filled, _, _ = lax.fori_loop(np.int32(0), steps, step, start)
+        return basis, filled, jnp.int32(steps), restarts
 
     def _has_room(self, state: State) -> Array:
         return state.total == 0

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdecomp._kernels.products import column_maxima, column_sums
+from jaxdecomp._kernels.products import column_maxima, column_norms, column_sums
 
 # Entries this close to the largest count as tied, so that solver error cannot pick another.
 _NEARLY = 1 - 2**-12
@@ -23,7 +23,7 @@ def phases(vectors: Array, reference: Array | None) -> Array:
     anchor = column_sums(jnp.where(row == first, vectors, 0))
     if reference is not None:
         overlap = jnp.sum(reference.conj() * vectors, axis=0)
-        anchor = jnp.where(jnp.abs(overlap) > _MIN_OVERLAP, overlap, anchor)
+        anchor = jnp.where(jnp.abs(overlap) > _MIN_OVERLAP * column_norms(size), overlap, anchor)
     if jnp.iscomplexobj(vectors):
         return anchor.conj() / jnp.abs(anchor).astype(anchor.dtype)
     return jnp.where(anchor < 0, -1, 1).astype(anchor.dtype)
