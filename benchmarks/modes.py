@@ -73,7 +73,7 @@ def modes(draw: Draw, sides: tuple[int, ...], k: int = 10) -> Row:
     if len(sides) == 3:  # in two dimensions it takes a hundred times as long as a factorisation
         rivals["SciPy LOBPCG"] = _lobpcg(a, b, values[:k], draw.normal(len(values), k, dtype=float))
     return Row(
-        f"`eigh`, eager, lowest modes of {len(sides)}-D finite elements {label(a.shape, k, a.dtype)}",
+        f"`eigh`, eager, lowest {len(sides)}-D finite-element modes, {label(a.shape, k, a.dtype)}",
         lambda: tuple(jd.eigh(a, k, b=b, which="smallest")),
         rivals,
         _score(a, b, values[:k]),
@@ -158,8 +158,8 @@ def preconditioned(draw: Draw, n: int = 31, k: int = 10) -> str:
                     break
             parts.append(f"{int(result.info.matvecs)} against {len(columns)} with {name}")
     return (
-        f"**Preconditioners.** The {k} lowest modes of {n**3:,} finite-element unknowns take so many "
-        f"products with A, ours against SciPy's `lobpcg`: {', and '.join(parts)}."
+        f"**Preconditioners.** The {k} lowest modes of {n**3:,} finite-element unknowns take "
+        f"so many products with A, ours against SciPy's `lobpcg`: {', and '.join(parts)}."
     )
 
 
@@ -177,7 +177,7 @@ def scaling(draw: Draw) -> str:
             parts.append(
                 f"{size:.0f} bytes and {time.perf_counter() - start:.1f} s at {n**3:,} unknowns"
             )
-    return f"**Finite elements under `jit`** take, per stored entry and in all, {', and '.join(parts)}."
+    return f"**Finite elements** take, per stored entry and in all, {', and '.join(parts)}."
 
 
 WORKLOADS = {

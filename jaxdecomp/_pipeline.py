@@ -12,8 +12,10 @@ from jaxdecomp._failure import Info, enforce, make_info, worst_status
 from jaxdecomp._jax.rules import deferred
 from jaxdecomp._jax.transforms import is_traced
 from jaxdecomp._operators.base import Operator
+from jaxdecomp._operators.outline import Outline
 from jaxdecomp._problems.base import Problem
 from jaxdecomp._solvers.base import Solver
+from jaxdecomp._solvers.direct import Direct
 from jaxdecomp._solvers.outside import solve_outside
 from jaxdecomp._status import Status
 from jaxdecomp._subspace.subspace import Subspace
@@ -24,10 +26,12 @@ Result = TypeVar("Result")
 _MAX_SURVEYED = 2**18
 
 
-def reads_entries(operator: Operator, solver: Solver, hermitian: bool = False) -> bool:
+def reads_entries(operator: Operator | Outline, solver: Solver, hermitian: bool = False) -> bool:
     """Whether to survey the entries themselves, instead of a product with random vectors."""
     small = math.prod(operator.shape) <= _MAX_SURVEYED and not operator.sharded
-    return solver.reads_entries or (hermitian and small and operator.storage == "array")
+    return isinstance(solver.expected, Direct) or (
+        hermitian and small and operator.storage == "array"
+    )
 
 
 def decompose(problem: Problem, solver: Solver) -> tuple[Subspace, Info]:

@@ -147,7 +147,8 @@ def _eigh(
             lax.stop_gradient(guide),
         )
         if b is not None:
-            problem = Pencil.of((a, b, guide), target, settings, guess, solver.reads_entries)
+            by_entries = reads_entries(outline, solver, hermitian=True)
+            problem = Pencil.of((a, b, guide), target, settings, guess, by_entries, solver.factors)
         else:
             problem = Hermitian.pose(
                 a, target, settings, guess, reads_entries(a, solver, hermitian=True)

@@ -17,6 +17,7 @@ from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._kernels.scaling import epsilon, power_of_two
 
 _MAX_SWEEPS = 30
+# Sums are written out for at least this many members, of at most this size.
 _WRITTEN_OUT = 24
 # It ends after a whole sweep of couplings below this many eps, each of which was still rotated.
 _SETTLED = 16
@@ -26,7 +27,7 @@ Pair = tuple[Array, Array]  # each (column, member)
 
 def _total(terms: Array, combine: Callable[[Array, Array], Array] = jnp.add) -> Array:
     """Over the rows. Written out, it fuses with its neighbours."""
-    if terms.shape[1] > _WRITTEN_OUT:
+    if terms.shape[-1] < _WRITTEN_OUT or terms.shape[1] > _WRITTEN_OUT:
         return (jnp.sum if combine is jnp.add else jnp.max)(terms, axis=1)
     return functools.reduce(combine, jnp.unstack(terms, axis=1))
 
@@ -106,7 +107,7 @@ def _scaled(matrices: Array) -> tuple[Array, Array]:
 
 def _descending(values: Array, *matrices: Array) -> list[Array]:
     """All in the order of the values, and as the caller indexes them."""
-    if len(values) > _WRITTEN_OUT:
+    if values.shape[-1] < _WRITTEN_OUT or len(values) > _WRITTEN_OUT:
         order = jnp.argsort(-values, axis=0)[:, None]
         values, *rest = (jnp.take_along_axis(x, order, 0).T for x in (values[:, None], *matrices))
         return [values[:, 0], *rest]

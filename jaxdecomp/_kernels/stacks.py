@@ -44,10 +44,10 @@ def library_call(call: Call, stack: Array, cost: int) -> Any:
     if not _MAY_DEADLOCK or runs_on() != "cpu":
         return call(stack)
     with jax.named_scope("library_call"):
-        return _in_chunks(call, stack, math.ceil(_UNSPLIT_COST / max(cost, 1)))
+        return in_chunks(call, stack, math.ceil(_UNSPLIT_COST / max(cost, 1)))
 
 
-def _in_chunks(call: Call, stack: Array, chunk: int) -> Any:
+def in_chunks(call: Call, stack: Array, chunk: int) -> Any:
     """`call(stack)`, on at most `chunk` matrices at a time."""
     mesh = jax.typeof(stack).sharding.mesh
     devices = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)

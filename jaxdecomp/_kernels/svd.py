@@ -11,10 +11,12 @@ from jaxdecomp._kernels.full import JACOBI_COUNT, finite, full_eigh, refuse_doub
 from jaxdecomp._kernels.jacobi import jacobi_svd
 from jaxdecomp._kernels.orthonormal import orthonormalize
 from jaxdecomp._kernels.products import adjoint, inner, matmul
-from jaxdecomp._kernels.stacks import library_call, on_whole_batch
+from jaxdecomp._kernels.stacks import in_chunks, library_call, on_whole_batch
 
 # In a large batch, Jacobi rotations win up to this shape.
 JACOBI_SVD = (24, 9)
+# On more entries at a time than this, a CPU loses more to its threads than it gains.
+_JACOBI_ENTRIES = 2**14
 
 # Above this size CUDA's own SVD loops over a batch, and can err by a thousand eps.
 _MAX_BATCHED = 32
@@ -50,12 +52,15 @@ def _by_eigh(square: Array) -> tuple[Array, Array, Array]:
 def _of_stack(matrices: Array) -> tuple[Array, Array, Array]:
     count, m, n = matrices.shape
 
-    def by_library() -> tuple[Array, Array, Array]:
+    def by_library(matrices: Array) -> tuple[Array, Array, Array]:
         svd = partial(lax.linalg.svd, full_matrices=False)
         left, values, right_rows = library_call(svd, matrices, 10 * m * n * n)
         return left, values, adjoint(right_rows)
 
-    if 1 < n <= JACOBI_SVD[1] and m <= JACOBI_SVD[0] and count >= JACOBI_COUNT:
+    def by_rotations(matrices: Array) -> tuple[Array, Array, Array]:
         found, worked = jacobi_svd(matrices)
-        return lax.cond(batch_max(~worked), by_library, lambda: found)
-    return by_library()
+        return lax.cond(batch_max(~worked), partial(by_library, matrices), lambda: found)
+
+    if 1 < n <= JACOBI_SVD[1] and m <= JACOBI_SVD[0] and count >= JACOBI_COUNT:
+        return in_chunks(by_rotations, matrices, _JACOBI_ENTRIES // (m * n) if on_cpu() else count)
+    return by_library(matrices)

@@ -49,8 +49,9 @@ class Pencil(Hermitian):
         settings: Settings,
         start: Array | None,
         by_entries: bool,
+        factored: bool,
     ) -> "Pencil":
-        """From A, B and the preconditioner."""
+        """From A, B and the preconditioner. B may be `factored` to test it."""
         (a, b, preconditioner), n = operators, operators[0].shape[0]
         dtype = jnp.promote_types(a.dtype, b.dtype)
         sizes = jnp.ones(n) if b.storage == "function" else jnp.abs(lax.stop_gradient(b).diagonal())
@@ -61,7 +62,7 @@ class Pencil(Hermitian):
             )
             for x in (a, b)
         )
-        norm, whitener, definite = deferred(_examine_entries if by_entries else _examine, mass)
+        norm, whitener, definite = deferred(_examine_entries if factored else _examine, mass)
         refused = (mass.survey.status == Status.NOT_HERMITIAN) | (mass.usable & ~definite)
         status = first_fault(
             stiffness.survey.status, fault(refused, Status.NOT_DEFINITE), mass.survey.status

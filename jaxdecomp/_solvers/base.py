@@ -23,8 +23,8 @@ class Solver(abc.ABC):
         return self
 
     @property
-    def reads_entries(self) -> bool:
-        """Whether it starts by making an array of the operator."""
+    def factors(self) -> bool:
+        """Whether it starts by factoring a whole matrix."""
         return False
 
     @property
@@ -71,8 +71,8 @@ class Fallback(Solver):
         return self.first.without_fallbacks()
 
     @property
-    def reads_entries(self) -> bool:
-        return self.first.reads_entries
+    def factors(self) -> bool:
+        return self.first.factors
 
     @property
     def direct(self) -> Solver | None:
@@ -103,8 +103,8 @@ class ByPlatform(Solver):
         return ByPlatform(*plans, self.here_is_cpu)
 
     @property
-    def reads_entries(self) -> bool:
-        return self.here.reads_entries
+    def factors(self) -> bool:
+        return self.here.factors
 
     @property
     def expected(self) -> Solver:

@@ -18,12 +18,11 @@ from jaxdecomp._problems.hermitian import Hermitian
 from jaxdecomp._solvers.growth import Progress, Residuals
 
 # A solve takes this many steps for each √(diagonal / value), within the limits below.
-_DEPTH = 1.5
+_DEPTH = 2.0
 _MIN_STEPS, _MAX_STEPS = 2, 400
 
 
 class _Memory(NamedTuple):
-    open: Array  # whether the source holds Ritz vectors, and not a start
     rows: Array  # (n, 1): the size of each row of A
     reach: Array  # of the last value that is kept
 
@@ -39,13 +38,13 @@ class Davidson(Residuals):
         return self.given
 
     def begin(self, problem: Problem, first: Progress) -> _Memory:
-        return self.review(problem, None, first)[0]._replace(open=jnp.bool_(False))
+        return self.review(problem, None, first)[0]
 
     def propose(
         self, problem: Problem, memory: _Memory, block: Array, image: Array, needed: Array
     ) -> tuple[Array, Array]:
         assert isinstance(problem, Hermitian)
-        open = memory.open & needed
+        open = needed & jnp.any(image != block)  # a start comes as its own image
         residuals = image - problem.weighted(block) * column_dots(block, image)
         residuals = jnp.where(open, residuals / column_scales(residuals), 0)
         if problem.preconditioner is not None and self.given:
@@ -61,7 +60,7 @@ class Davidson(Residuals):
         assert isinstance(problem, Hermitian)
         rounding, rows = progress.best.rounding, problem.diagonal
         rows = rounding.level * rounding.weights[0] ** 2 if rows is None else jnp.abs(rows)
-        return _Memory(jnp.bool_(True), rows, jnp.abs(progress.kept.values[-1])), jnp.bool_(True)
+        return _Memory(rows, jnp.abs(progress.kept.values[-1])), jnp.bool_(True)
 
 
 def _rough_solve(

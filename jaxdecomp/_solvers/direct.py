@@ -98,7 +98,7 @@ class Direct(Solver):
         return polish(problem, matrix, vectors)
 
     @property
-    def reads_entries(self) -> bool:
+    def factors(self) -> bool:
         return True
 
     def without_fallbacks(self) -> Solver:

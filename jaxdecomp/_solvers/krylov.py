@@ -25,8 +25,6 @@ from jaxdecomp._solvers.basis import Basis
 from jaxdecomp._solvers.chebyshev import Chebyshev
 from jaxdecomp._solvers.growth import Progress, Residuals
 
-# Each restart rounds the kept columns again, so their products are taken afresh this often.
-_REBUILD_EVERY = 8
 # A cycle that leaves more than this share of a residual near the floor has stalled.
 _STALLED = 0.9
 # One polish of the Ritz pairs gains at least this factor.
@@ -64,6 +62,8 @@ class Krylov(Solver):
     # With a fallback behind it, give up after this many cycles, or on pairs too soft to reach.
     patience: int | None = None
     first_floor: float = FLOOR
+    # Each restart rounds the kept columns again, so their products are taken afresh this often.
+    rebuild_every: int = 8
 
     @property
     def _room(self) -> int:
@@ -216,7 +216,7 @@ class Krylov(Solver):
             active=active,
             cycle=cycle,
             steps=batch_max(jnp.where(active, self._steps_needed(state, excess), 1)),
-            rebuild=batch_max(active & (stalled | stale)) | (cycle % _REBUILD_EVERY == 0),
+            rebuild=batch_max(active & (stalled | stale)) | (cycle % self.rebuild_every == 0),
         )
 
     def _next_source(

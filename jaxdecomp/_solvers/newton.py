@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxdecomp._jax.control import repeat, select
 from jaxdecomp._kernels.orthonormal import orthonormalize
-from jaxdecomp._kernels.products import inner, matmul, project_out
+from jaxdecomp._kernels.products import column_norms, inner, matmul, project_out
 from jaxdecomp._kernels.scaling import root
 from jaxdecomp._operators.base import Normal
 from jaxdecomp._problems.base import Pairs, Problem, Ritz
@@ -67,6 +67,9 @@ class Newton(Solver):
 
         def step(state: tuple[Pairs, Sides, Array]) -> tuple[Pairs, Sides, Array]:
             pairs, residuals, steps = state
+            # Over a tiny value, the rounding error in A v − σ u would throw u about.
+            matters = column_norms(residuals[1]) > _FLOOR / 3 * pairs.errors
+            residuals = residuals[0], jnp.where(matters, residuals[1], 0)
             rough = dataclasses.replace(wider, settings=settings)
             moves = rough.solve_beside(
                 pairs, partial(solve_outside, None), *map(project_out, pairs.vectors, residuals)

@@ -180,9 +180,15 @@ class Case:
 
     def davidson(self) -> Krylov | None:
         """Each cycle applies the preconditioner once, to the residuals that are worst."""
-        block = max(self.target.k, 4) if self.guided else 4 * math.ceil(self.target.k / 4)
-        plan = Krylov(block, 2 * block, 3 * block, Davidson(self.guided), patience=100)
-        return plan if 4 * block <= self.short else None
+        k = self.target.k
+        # A narrow block wastes fewest products, and a wide one takes fewest cycles.
+        block = 4 * math.ceil(k / (20 if self.guided and not self.start else 4))
+        keep = block * max(2, math.ceil((1.5 * k + 4) / block) * self.guided)
+        audited = self.guided or self.start is not None
+        plan = Krylov(block, keep, keep + block, Davidson(self.guided), audited, 50 * keep // block)
+        return (
+            dataclasses.replace(plan, rebuild_every=32) if keep + 2 * block <= self.short else None
+        )
 
     def krylov(self) -> Krylov | None:
         """None if no useful basis is smaller than the matrix."""

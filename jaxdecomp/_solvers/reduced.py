@@ -8,9 +8,11 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdecomp._jax.pytree import pytree
 from jaxdecomp._kernels.full import inverse_cholesky
 from jaxdecomp._kernels.orthonormal import orthonormal_in
 from jaxdecomp._kernels.products import column_dots, hermitian_part, inner, matmul
+from jaxdecomp._operators.base import Normal, Operator
 from jaxdecomp._operators.dense import Dense
 from jaxdecomp._problems.base import Pairs, Problem
 from jaxdecomp._problems.hermitian import Hermitian
@@ -52,6 +54,18 @@ class Reduced(Direct):
         return (matmul(basis, turns),)
 
 
+@pytree
+class _Whitened(Normal):
+    """Wᴴ A W, where W is the `base`."""
+
+    middle: Operator
+
+    def matmul(self, block: Array) -> Array:
+        return self.base.rmatmul(self.middle.matmul(self.base.matmul(block)))
+
+    rmatmul = matmul
+
+
 @dataclasses.dataclass(frozen=True)
 class Whitened(Solver):
     """A few pairs, by an iteration on Wᴴ A W."""
@@ -60,7 +74,7 @@ class Whitened(Solver):
 
     def solve(self, problem: Problem) -> Pairs:
         whitener = _whitener(problem)
-        square = Dense(_projected(problem.operator.entries(), whitener))
+        square = _Whitened(Dense(whitener), problem.operator.prepared())
         found = self.inner.solve(Hermitian.derived(square, problem, start=None))
         ritz = problem.ritz(found.values, (matmul(whitener, found.vectors[0]),))
         rounding = problem.refined(problem.flat_rounding(), *ritz[:2], ritz.values)
@@ -77,5 +91,5 @@ class Whitened(Solver):
         )
 
     @property
-    def reads_entries(self) -> bool:
+    def factors(self) -> bool:
         return True
