@@ -133,7 +133,9 @@ def _for_least(case: Case, method: str) -> Solver:
     at_hand = (case.storage == "array" and not case.sharded) or _may_fall_back(case)
     if method == "dense" or (method == "auto" and at_hand) or not normal.preconditioned():
         return case.direct()
-    return Newton(_iterative(normal))
+    newton = Newton(_iterative(normal))
+    affordable = method == "auto" and case.short * case.long <= MAX_DENSIFIED
+    return Fallback(newton, case.direct()) if affordable else newton
 
 
 def _fastest(case: Case) -> Solver:
