@@ -125,7 +125,10 @@ class Hermitian(Problem):
             )
 
         return Gap(
-            apply, damping, lambda values: (bars - values) * weight, guided if self.preconditioner else None
+            apply,
+            damping,
+            lambda values: (bars - values) * weight,
+            guided if self.preconditioner else None,
         )
 
     def subspace(self, pairs: Pairs, outside: Outside) -> Subspace:

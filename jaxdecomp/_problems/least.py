@@ -59,7 +59,7 @@ class Least(Singular):
         x = -operator.matmul(w)
         if len(left) > len(right):
             x += (b - operator.matmul(h)) * reciprocal(values, values > NULL * pairs.errors)
-        return -y, project_out(left, x)
+        return -y, x
 
     def subspace(self, pairs: Pairs, outside: Outside) -> Subspace:
         found, (rows, columns) = super().subspace(pairs, outside), self.operator.shape

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxdecomp._jax.control import batch_max
 from jaxdecomp._kernels.orthonormal import orthonormalize
-from jaxdecomp._kernels.products import column_norms, hermitian_part, inner, matmul
+from jaxdecomp._kernels.products import column_norms, inner, matmul
 from jaxdecomp._problems.base import Problem, Ritz
 from jaxdecomp._rounding import Sides
 from jaxdecomp._solvers.polish import is_accurate, polish, quotients
@@ -94,8 +94,7 @@ def small_pairs(
 
     values, turns = problem.decompose(core)
     if polishes is not None:
-        even = hermitian_part(core) if len(turns) == 1 else core
-        polishes = jnp.maximum(polishes, jnp.where(is_accurate(even, values, turns), 0, 2))
+        polishes = jnp.maximum(polishes, jnp.where(is_accurate(core, values, turns), 0, 2))
         values, turns = lax.fori_loop(0, batch_max(polishes), polished, (values, turns))
     idle = column_norms(jnp.where(in_use[:, None], 0, turns[0])) > 0.5
     order = jnp.argsort(jnp.where(idle, jnp.inf, -problem.merit(values)))

@@ -17,6 +17,7 @@ from jaxdecomp._kernels.products import (
     adjoint,
     column_dots,
     column_norms,
+    hermitian_part,
     inner,
     is_orthonormal,
     matmul,
@@ -80,6 +81,7 @@ def _of_blocks(problem: Problem, blocks: Array, group: Array) -> Sides:
 def is_accurate(square: Array, values: Array, turns: Sides) -> Array:
     """Whether a library's decomposition is as good as LAPACK's usually is."""
     floor = direct_floor(len(square)) / 2
+    square = hermitian_part(square) if len(turns) == 1 else square
     residuals = column_norms(matmul(square, turns[0]) - turns[-1] * values.astype(square.dtype))
     small = jnp.max(residuals) <= floor * epsilon(square.dtype) * jnp.max(jnp.abs(values))
     return small if on_cpu() else small & is_orthonormal(turns[0], floor)
