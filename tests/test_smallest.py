@@ -81,6 +81,16 @@ def test_homographies_from_exact_pixels_with_their_gradient():
     assert pairing(gradient, direction) == pytest.approx(expected, rel=5e-3)
 
 
+@pytest.mark.parametrize("shape", [(3, 2), (2, 3)])
+def test_the_part_along_a_null_vector_has_a_derivative(shape):
+    def corner(a):
+        return jd.svd(a, 1, which="smallest").reconstruct()[-1, -1]
+
+    a, expected = np.zeros((2, *shape), np.float32)
+    a[0, 0], expected[-1, -1] = 2, 1
+    np.testing.assert_allclose(jax.jit(jax.grad(corner))(a), expected, atol=1e-6)
+
+
 def test_an_unknown_end_is_refused():
     with pytest.raises(ValueError, match="which must be one of"):
         jd.svd(np.eye(3), 1, which="magnitude")

@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from jaxdecomp._jax.pytree import pytree
 from jaxdecomp._jax.rules import curved, vanishing
-from jaxdecomp._kernels.products import project_out
+from jaxdecomp._kernels.products import matmul, project_out
 from jaxdecomp._kernels.scaling import epsilon, reciprocal
 from jaxdecomp._problems.base import Gap, Outside, Pairs
 from jaxdecomp._problems.singular import Singular
@@ -65,8 +65,9 @@ class Least(Singular):
         found, (rows, columns) = super().subspace(pairs, outside), self.operator.shape
         if rows == columns or self.k == columns:
             return found
-        # At a value of zero the long vector jumps, and the short one's second derivative needs it.
-        curvature = jnp.where(pairs.values > NULL * pairs.errors, 0, jnp.nan).astype(
-            found.core.dtype
-        )
-        return found._replace(bases=tuple(x + curved(vanishing(x), curvature) for x in found.bases))
+        # At a value of zero the long vector jumps. The spill holds the first order of that.
+        tall, null = self.in_own_terms(found), pairs.values <= NULL * pairs.errors
+        spill = self.source.matmul(tall.bases[0]) - matmul(tall.bases[1], tall.core)
+        curvature = jnp.where(null, jnp.nan, 0).astype(found.core.dtype)
+        bases = tuple(x + curved(vanishing(x), curvature) for x in found.bases)
+        return found._replace(bases=bases, spill=vanishing(jnp.where(null, spill, 0)))

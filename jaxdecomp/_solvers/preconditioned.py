@@ -27,7 +27,7 @@ class Preconditioned(Residuals):
     """For a basis that keeps one block, and adds one in each cycle."""
 
     reduction: float = 0.03  # of the residual, by each solve
-    max_steps: int = 300
+    steps: int = 300  # for each cycle that `max_iter` allows
 
     reaches_soft_pairs: ClassVar[bool] = True
 
@@ -41,7 +41,11 @@ class Preconditioned(Residuals):
         gap, dual = problem.gap(pairs, pairs.values, slice(None)), problem.weighted(block)
         residuals = project_out(dual, image - dual * pairs.values.astype(block.dtype), block)
         rhs = jnp.where(open, gap.damping * residuals, 0)
-        found = conjugate_residual(gap.apply, rhs, self.reduction, 0.0, self.max_steps)
+        # A beam or a plate needs a few long solves, so the limit grows with the work so far.
+        spent = pairs.matvecs // block.shape[1]
+        within_budget = spent // self.steps < problem.settings.max_iter
+        limit = jnp.where(within_budget, jnp.maximum(self.steps, spent // 6), 1)
+        found = conjugate_residual(gap.apply, rhs, self.reduction, 0.0, limit)
         # Where the system is not definite, its residual is a better vector than the present one.
         correction = gap.damping * jnp.where(found.flat, found.residual, found.solution)
         return jnp.where(open, correction, image), found.steps
