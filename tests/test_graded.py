@@ -21,7 +21,7 @@ from helpers import (
     with_eigenvalues,
     with_singular_values,
 )
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import jaxdecomp as jd
@@ -113,6 +113,7 @@ def test_singular_values(name, seed):
 
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array, jd.moments])
 @given(seed=seeds)
+@example(seed=171)
 def test_pca_in_mixed_units(form, seed):
     x = gaussian((400, 30), seed=seed) @ (np.eye(30) + 0.2) + 3
     x = (x * scales(np.random.default_rng(seed), 30, 6)).astype(np.float32)

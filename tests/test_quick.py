@@ -99,7 +99,7 @@ def test_init_gives_signs_and_is_a_start_where_work_is_capped():
     assert jd.svd(a, 4, init=cold, max_iter=1, strict=False).info.residuals.max() < 1e-4
 
 
-@pytest.mark.parametrize(("k", "vectors"), [(1, 64), (8, 180)])
+@pytest.mark.parametrize(("k", "vectors"), [(1, 64), pytest.param(8, 180, marks=pytest.mark.slow)])
 def test_a_long_function_takes_little_memory_and_still_has_a_fallback(k, vectors):
     field = np.linspace(0.5, 0.8, 2**18, dtype=np.float32)
     field[:8], field[-1] = 1, -1e6  # tied, and with a penalty

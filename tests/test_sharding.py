@@ -26,7 +26,7 @@ def run_all(*argument_lists):
     return [output.count("ok ") for output in outputs]
 
 
-@pytest.mark.parametrize("axes", ["Auto", "Explicit"])
+@pytest.mark.parametrize("axes", ["Auto", pytest.param("Explicit", marks=pytest.mark.slow)])
 def test_four_devices(axes):
     assert run_all([axes]) == [8]
 
@@ -35,6 +35,7 @@ def test_shard_map_as_it_comes():
     assert run_all(["Manual"]) == [1]
 
 
+@pytest.mark.slow
 def test_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

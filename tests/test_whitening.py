@@ -52,6 +52,7 @@ def test_null_directions_come_out_as_zero():
         np.testing.assert_allclose(np.linalg.eigvalsh(covariance), [0] * 7 + [1] * 3, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_exact_derivatives_at_tied_variances_and_dead_channels(x64):
     x = np.pad(isotropic(12, 3), ((0, 0), (0, 2)))
     layer = jax.jit(lambda x, eps: jd.whiten(x, eps=eps))

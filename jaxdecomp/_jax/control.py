@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxdecomp._jax.platform import by_platform
+from jaxdecomp._jax.platform import on_cpu
 
 Tree = TypeVar("Tree")
 
@@ -61,10 +61,11 @@ def stored(compute: Callable[[], Tree]) -> Tree:
 
     On a CPU no barrier stops that, but a branch does. Elsewhere a branch would stall the host.
     """
+    if not on_cpu():
+        return compute()
     compute = jax.jit(compute, inline=True)  # one trace serves for both branches
 
     def never() -> Tree:
         return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(compute))
 
-    always = lambda: lax.cond(lax.optimization_barrier(jnp.bool_(True)), compute, never)  # noqa: E731
-    return by_platform(always, compute)
+    return lax.cond(lax.optimization_barrier(jnp.bool_(True)), compute, never)

@@ -18,6 +18,7 @@ from jaxdecomp._kernels.products import (
     column_norms,
     inner,
     matmul,
+    real_diagonal,
     tensor_gram,
     uses_tensor_cores,
 )
@@ -62,13 +63,13 @@ class _Triplets(NamedTuple):
         k, unit = len(self.values), self.values[0] / _SECOND_PASS
         small, old = self.values < unit, (self.values / unit).astype(self.right.dtype)[:, None]
         in_place = jnp.diag(jnp.linspace(3, 2, k, dtype=unit.dtype))  # the others stay as they are
-        squares, turn = full_eigh(
-            jnp.where(small & small[:, None], self.overlap * old * old.T, in_place)
-        )
-        values = lax.cummin(jnp.where(small, unit * root(squares), self.values))
-        mix = old * turn * (unit * reciprocal(values)).astype(turn.dtype)
+        _, turn = full_eigh(jnp.where(small & small[:, None], self.overlap * old * old.T, in_place))
+        mix = old * turn
         overlap = inner(mix, matmul(self.overlap, mix))
-        return _Triplets(values, matmul(self.right, turn), overlap), mix
+        values = lax.cummin(root(real_diagonal(overlap)))  # the columns' lengths, over `unit`
+        shrink = reciprocal(values).astype(turn.dtype)
+        overlap *= shrink * shrink[:, None]
+        return _Triplets(unit * values, matmul(self.right, turn), overlap), mix * shrink
 
 
 @dataclasses.dataclass(frozen=True)
