@@ -127,7 +127,7 @@ def count(function: Any, argument: Any) -> tuple[Any, Counts]:
 
 def cases(draw: Draw):
     yield "`eigh`, 4096×4096, k=16", lambda a: jd.eigh(a, 16), draw.hermitian(draw.spectrum(4096))
-    yield "`svd`, transformer weight 768×3072, k=16", lambda a: jd.svd(a, 16), draw.weight()
+    yield "`svd`, a weight's spectrum, 768×3072, k=16", lambda a: jd.svd(a, 16), draw.weight()
     yield "`svd`, 256 of 256×128, k=8", lambda a: jd.svd(a, 8), draw.table(256, 256, 128)
     graph = as_operator(draw.neighbour_laplacian(50_000))
     yield (

@@ -27,6 +27,15 @@ def test_small_values_are_not_squared_away(method, shape, dtype):
             np.testing.assert_allclose(x.conj().T @ x, np.eye(2), atol=100 * eps)
 
 
+def test_a_repeated_row_and_column():
+    a = gaussian((60, 60), np.float32) / 20 + np.eye(60, dtype=np.float32)
+    a[:, 1] = a[:, 0]
+    a[1] = a[0]
+    u, s, vh = jd.svd(a, 1, which="smallest", method="lanczos")
+    np.testing.assert_allclose(abs(np.stack([u[:2, 0], vh[0, :2]])), 0.5**0.5, rtol=1e-4)
+    assert s[0] < 1e-5
+
+
 def test_a_large_sparse_matrix_is_never_made_dense(x64):
     n = 6000
     values = np.append([1e-9, 1e-4], np.linspace(0.02, 1, n - 2) ** 0.5)

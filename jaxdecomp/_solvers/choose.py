@@ -133,9 +133,10 @@ def _for_least(case: Case, method: str) -> Solver:
     at_hand = (case.storage == "array" and not case.sharded) or _may_fall_back(case)
     if method == "dense" or (method == "auto" and at_hand) or not normal.preconditioned():
         return case.direct()
-    newton = Newton(_iterative(normal))
-    affordable = method == "auto" and case.short * case.long <= MAX_DENSIFIED
-    return Fallback(newton, case.direct()) if affordable else newton
+    filtered = normal.krylov()
+    if method == "auto" and filtered and case.short * case.long <= MAX_DENSIFIED:
+        return Fallback(Newton(replace(filtered, patience=30)), case.direct())
+    return Newton(_iterative(normal))
 
 
 def _fastest(case: Case) -> Solver:

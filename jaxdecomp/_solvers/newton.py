@@ -13,6 +13,7 @@ from jax import Array
 from jaxdecomp._jax.control import repeat, select
 from jaxdecomp._kernels.orthonormal import orthonormalize
 from jaxdecomp._kernels.products import column_norms, inner, matmul, project_out
+from jaxdecomp._kernels.random import fold, random_block
 from jaxdecomp._kernels.scaling import root
 from jaxdecomp._operators.base import Normal
 from jaxdecomp._problems.base import Pairs, Problem, Ritz
@@ -82,9 +83,15 @@ class Newton(Solver):
                 pairs.converged, state[:2], within(tuple(moved), pairs.rounding)
             ), steps + 1
 
-        norm = root(squared.rounding.norm)
+        norm, images = root(squared.rounding.norm), operator.matmul(squared.vectors[0])
+        # A null vector's partner lies outside the range of A, which its image may never leave.
+        images += (
+            squared.rounding.eps
+            * norm
+            * random_block(fold(seed, 0), (len(images), k + GUARDS), images.dtype)
+        )
         first = within(
-            (squared.vectors[0], operator.matmul(squared.vectors[0])),
+            (squared.vectors[0], images),
             wider.flat_rounding()._replace(level=norm, norm=norm),
         )
         unfinished = lambda s: squared.converged & ~s[0].converged & (s[2] < _MAX_STEPS)  # noqa: E731
