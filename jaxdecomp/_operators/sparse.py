@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -14,6 +15,9 @@ from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._jax.rules import Along, with_tangent
 from jaxdecomp._operators.base import Operator
+
+# An accelerator keeps the last axis apart, or it would cut that up again in each product.
+Slots = Array | tuple[Array, ...]
 
 _MAX_WIDTH = 32
 _CHUNKS_PER_STEP = 1024
@@ -135,8 +139,8 @@ class _Layout(NamedTuple):
     which has room for the worst case; a CPU visits only the `tail_steps` groups in use.
     """
 
-    head: tuple[Array, Array]  # data and columns, each (width, rows)
-    tail: tuple[Array, Array]  # the same, each (width, groups, chunks)
+    head: tuple[Slots, Slots]  # data and columns, each (rows, width)
+    tail: tuple[Slots, Slots]  # the same, each (groups, chunks, width)
     tail_rows: Array
     tail_steps: Array
 
@@ -152,11 +156,12 @@ def _pack(matrix: Sparse) -> _Layout:
     ends = jnp.cumsum(lengths, dtype=rows.dtype)
     starts = ends - lengths
 
-    def chunks(first: Array, end: Array) -> tuple[Array, Array]:
-        position = jnp.add.outer(jnp.arange(width, dtype=rows.dtype), first)
+    def chunks(first: Array, end: Array) -> tuple[Slots, Slots]:
+        position = first[..., None] + jnp.arange(width, dtype=rows.dtype)
         clipped = jnp.minimum(position, stored - 1)
-        inside = position < end
-        return jnp.where(inside, _take(data, clipped), 0), _take(columns, clipped)
+        inside = position < end[..., None]
+        found = jnp.where(inside, _take(data, clipped), 0), _take(columns, clipped)
+        return found if on_cpu() else (_slots(found[0]), _slots(found[1]))
 
     extra = jnp.maximum(lengths - 1, 0) // width
     extra_ends = jnp.cumsum(extra, dtype=rows.dtype)
@@ -171,9 +176,14 @@ def _pack(matrix: Sparse) -> _Layout:
     return _Layout(chunks(starts, ends), tail, owner, -(-extra_ends[-1] // per_step))
 
 
-def _chunk_sums(data: Array, columns: Array, block: Array) -> Array:
+def _slots(x: Slots) -> tuple[Array, ...]:
+    return x if isinstance(x, tuple) else tuple(x[..., j] for j in range(x.shape[-1]))
+
+
+def _chunk_sums(data: Slots, columns: Slots, block: Array) -> Array:
     # Unrolled, the gathers fuse into one loop. A sum over an axis would store them all first.
-    terms = [data[j, ..., None] * _take(block, columns[j]) for j in range(len(data))]
+    pairs = zip(_slots(data), _slots(columns), strict=True)
+    terms = [entry[..., None] * _take(block, column) for entry, column in pairs]
     return sum(terms[1:], terms[0])
 
 
@@ -181,8 +191,8 @@ def _add_product(
     total: Array | float, factor: Array | float, layout: _Layout, block: Array
 ) -> Array:
     def add_tail(groups: Array | slice, total: Array) -> Array:
-        data, columns = layout.tail
-        sums = _chunk_sums(data[:, groups], columns[:, groups], block)
+        data, columns = jax.tree.map(lambda x: x[groups], layout.tail)
+        sums = _chunk_sums(data, columns, block)
         return total.at[layout.tail_rows[groups]].add(factor * sums)
 
     head = total + factor * _chunk_sums(*layout.head, block)
