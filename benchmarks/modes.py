@@ -70,7 +70,7 @@ def modes(draw: Draw, sides: tuple[int, ...], k: int = 10) -> Row:
     rivals = {
         "SciPy shift-invert": partial(eigsh, a.tocsc(), k, b.tocsc(), sigma=0, tol=1e-12, rng=0)
     }
-    if len(sides) == 3:  # in two dimensions it takes a hundred times as long as a factorisation
+    if len(sides) == 3:  # in two dimensions a factorisation is cheap
         rivals["SciPy LOBPCG"] = _lobpcg(a, b, values[:k], draw.normal(len(values), k, dtype=float))
     return Row(
         f"`eigh`, eager, lowest {len(sides)}-D finite-element modes, {label(a.shape, k, a.dtype)}",

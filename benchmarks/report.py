@@ -71,14 +71,11 @@ def _table(outcomes: list[Outcome], with_plain: bool) -> str:
 
 
 def markdown(outcomes: list[Outcome], studies: list[str], seed: int, suffix: str = "") -> str:
-    """A study is a paragraph or a table. `suffix` goes on the heading."""
+    """`suffix` goes on the heading."""
     opening = " ".join(
         [_setup(seed), *([_summary(outcomes)] if any(x.peers for x in outcomes) else [])]
     )
-    first, *rest = (
-        x if x.startswith("|") else textwrap.fill(x, 100, break_on_hyphens=False)
-        for x in (opening, *studies)
-    )
+    first, *rest = (textwrap.fill(x, 100, break_on_hyphens=False) for x in (opening, *studies))
     table = [_table(outcomes, with_plain=not ON_CPU)] if outcomes else []
     return "\n\n".join([_heading() + suffix, first, *table, *rest])
 

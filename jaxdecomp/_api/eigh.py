@@ -141,22 +141,16 @@ def _eigh(
 ) -> EighResult:
     def member(batched: Operators, start: Array | None) -> EighResult:
         a, b, guide = (own or shared for own, shared in zip(batched, operators, strict=True))
+        guess = start if start is None or numbering is None else start[numbering.nodes]
+        guide, by_entries = lax.stop_gradient(guide), reads_entries(outline, solver, hermitian=True)
         problem: Hermitian
-        guess, guide = (
-            start if start is None or numbering is None else start[numbering.nodes],
-            lax.stop_gradient(guide),
-        )
         if b is not None:
-            by_entries = reads_entries(outline, solver, hermitian=True)
             problem = Pencil.of((a, b, guide), target, settings, guess, by_entries, solver.factors)
         else:
-            problem = Hermitian.pose(
-                a, target, settings, guess, reads_entries(a, solver, hermitian=True)
-            )
-            guide = guide and congruent(
-                guide, jnp.ones(a.shape[0], settings.tol.dtype), a.dtype
-            ).prepared(False)
-            problem = dataclasses.replace(problem, preconditioner=guide)
+            problem = Hermitian.pose(a, target, settings, guess, by_entries)
+            if guide is not None:
+                guide = congruent(guide, jnp.ones(a.shape[0], settings.tol.dtype), a.dtype)
+                problem = dataclasses.replace(problem, preconditioner=guide.prepared(False))
         subspace, info = decompose(problem, solver)
         if numbering is not None:
             subspace = subspace._replace(bases=(subspace.bases[0][numbering.places],))

@@ -153,7 +153,7 @@ def _probes_and_norm(mass: Hermitian) -> tuple[Array, Array]:
 def _examine_entries(mass: Hermitian) -> tuple[Array, Array | None, Array]:
     """‖B‖, the whitener, and whether B is positive definite by more than rounding error."""
     norm, whitener = _probes_and_norm(mass)[1], inverse_cholesky(mass.operator.entries())
-    least = 1 / column_maxima(column_norms(whitener)) ** 2  # no eigenvalue is above a pivot
+    least = 1 / column_maxima(column_norms(whitener)) ** 2  # at least B's least eigenvalue
     return norm, whitener, least > FLOOR * mass.flat_rounding().eps * norm
 
 

@@ -145,7 +145,7 @@ class Lanczos(Solver):
         """Whether the present cycle can go on."""
         return state.filled < self.size
 
-    def _is_sound(self, basis: RowBasis, filled: Array, turns: Sides) -> Array:
+    def _is_sound(self, filled: Array, turns: Sides) -> Array:
         return jnp.bool_(True)
 
     def _with(self, basis: RowBasis, position: Array, vectors: Sides, images: Sides) -> RowBasis:
@@ -176,7 +176,7 @@ class Lanczos(Solver):
         squares = jnp.sum(last.conj() * matmul(inner(basis.rest, basis.rest), last), axis=0)
         residuals, width = jnp.sqrt(jnp.abs(squares)), jnp.maximum(width, state.width)
         excess = jnp.max(residuals[: problem.k] / self._allowed(problem, values, width))
-        excess = jnp.where(self._is_sound(basis, filled, turns), excess, jnp.nan)
+        excess = jnp.where(self._is_sound(filled, turns), excess, jnp.nan)
 
         # Convergence speeds up as it goes, so aim at little more than half of the way.
         rate = 1.6 * jnp.log(state.excess / excess) / steps.astype(excess.dtype)

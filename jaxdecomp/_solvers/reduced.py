@@ -11,7 +11,7 @@ from jax import Array
 from jaxdecomp._jax.pytree import pytree
 from jaxdecomp._kernels.full import inverse_cholesky
 from jaxdecomp._kernels.orthonormal import orthonormal_in
-from jaxdecomp._kernels.products import column_dots, hermitian_part, inner, matmul
+from jaxdecomp._kernels.products import hermitian_part, inner, matmul
 from jaxdecomp._operators.base import Normal, Operator
 from jaxdecomp._operators.dense import Dense
 from jaxdecomp._problems.base import Pairs, Problem
@@ -20,7 +20,7 @@ from jaxdecomp._problems.pencil import Pencil
 from jaxdecomp._rounding import Sides, direct_floor
 from jaxdecomp._solvers.base import Solver
 from jaxdecomp._solvers.direct import Direct
-from jaxdecomp._solvers.polish import polish
+from jaxdecomp._solvers.polish import polish, quotients
 
 
 def _whitener(problem: Problem) -> Array:
@@ -44,9 +44,7 @@ class Reduced(Direct):
 
     def _polished(self, problem: Problem, matrix: Array, vectors: Sides) -> Sides:
         # The smallest first, so that nothing large is added to a small one.
-        basis = vectors[0][
-            :, jnp.argsort(jnp.abs(column_dots(vectors[0], matmul(matrix, vectors[0]))))
-        ]
+        basis = vectors[0][:, jnp.argsort(jnp.abs(quotients(matrix, vectors)))]
         basis = orthonormal_in(basis, problem.weighted(basis))
         (turns,) = polish(
             problem, _projected(matrix, basis), (jnp.eye(len(basis), dtype=basis.dtype),)

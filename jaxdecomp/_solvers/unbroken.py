@@ -60,6 +60,6 @@ class Unbroken(Lanczos):
     def _is_local(self, problem: Problem) -> bool:
         return False
 
-    def _is_sound(self, basis: RowBasis, filled: Array, turns: Sides) -> Array:
+    def _is_sound(self, filled: Array, turns: Sides) -> Array:
         """The recurrence would not show a library's errors, or a cycle that added nothing."""
         return (filled > self.keep) & is_orthonormal(turns[0][:, :-1], MAX_FLOOR)
