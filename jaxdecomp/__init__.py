@@ -6,7 +6,10 @@
 """
 
 from jaxdecomp._api.eigh import eigh
+from jaxdecomp._api.funm import funm
+from jaxdecomp._api.polar import polar
 from jaxdecomp._api.svd import randomized_svd, svd
+from jaxdecomp._api.trace import Estimate, logdet, trace
 from jaxdecomp._failure import ConvergenceError, Info
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.function import hessian_operator, operator
@@ -21,6 +24,7 @@ from jaxdecomp._status import Status
 __all__ = [
     "ConvergenceError",
     "EighResult",
+    "Estimate",
     "Info",
     "LanczosResult",
     "Moments",
@@ -30,13 +34,17 @@ __all__ = [
     "SpectralDensity",
     "Status",
     "eigh",
+    "funm",
     "hessian_operator",
     "lanczos",
+    "logdet",
     "moments",
     "operator",
     "pca",
+    "polar",
     "randomized_svd",
     "spectral_density",
     "svd",
+    "trace",
     "whiten",
 ]

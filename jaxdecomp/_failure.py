@@ -36,6 +36,10 @@ _REFUSALS = {
         "has a b that is not Hermitian (symmetric) positive definite; if b is singular, add a "
         "small multiple of the identity, or drop the unknowns that have no mass"
     ),
+    Status.OUT_OF_DOMAIN: (
+        "has an eigenvalue at which f is NaN or Inf; for a logarithm or an inverse root it must "
+        "be positive definite by more than rounding error, so add a small multiple of the identity"
+    ),
     Status.BAD_WEIGHTS: "has negative or non-finite weights; they must be finite and at least 0",
 }
 

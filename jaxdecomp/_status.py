@@ -21,6 +21,7 @@ class Status(enum.IntEnum):
     WRONG_ADJOINT = 5
     BAD_WEIGHTS = 6
     NOT_DEFINITE = 7
+    OUT_OF_DOMAIN = 8
 
 
 def fault(condition: Array, status: Status) -> Array:

@@ -47,6 +47,13 @@ def path_laplacian(n):
     return (steps.T @ steps).tocsr()
 
 
+def kernel(n, length, jitter, xp=np):
+    """A Gaussian process's covariance at n random points of the unit square."""
+    points = xp.asarray(np.random.default_rng(0).uniform(size=(n, 2)).astype(np.float32), float)
+    squares = xp.sum((points[:, None] - points[None]) ** 2, axis=-1)
+    return xp.exp(-squares / 2 / length**2) + jitter * xp.eye(n)
+
+
 def relative_error(found, expected):
     found, expected = (np.asarray(x).astype(np.complex128) for x in (found, expected))
     return np.linalg.norm(found - expected) / np.linalg.norm(expected)

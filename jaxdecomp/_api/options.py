@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxdecomp._jax.transforms import is_traced, place_of
 from jaxdecomp._kernels.scaling import power_of_two, reciprocal
 from jaxdecomp._operators.base import Operator
+from jaxdecomp._operators.convert import as_operator
 from jaxdecomp._operators.outline import Outline
 from jaxdecomp._problems.base import Settings
 from jaxdecomp._rounding import default_tol
@@ -80,6 +81,13 @@ def check_count(name: str, value: Any, lowest: int, highest: int | None = None) 
         bounds = f"at least {lowest}" if highest is None else f"from {lowest} to {highest}"
         raise ValueError(f"{name} must be {bounds}, but got {value}")
     return int(value)
+
+
+def square_operator(a: Any) -> Operator:
+    operator = as_operator(a)
+    if operator.shape[0] != operator.shape[1] or operator.shape[0] == 0:
+        raise ValueError(f"expected a square matrix, but got shape {operator.shape}")
+    return operator
 
 
 def check_k(k: Any, shape: tuple[int, ...]) -> int:

@@ -6,7 +6,7 @@ compared by content, and a function that is built again around new values does n
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -81,21 +81,44 @@ class Program:
         closure = Program(self.closure, dataclasses.replace(self.code, jaxpr=first))([])
         return Program(closure, _Code((self.code.fingerprint, "hoisted"), rest, frozenset()))
 
+    def _equations(self) -> Iterator[tuple[core.JaxprEqn, list[int], list[int]]]:
+        """At any depth, each with the sizes of what it reads and of what it makes."""
+        pending = [self.code.jaxpr]
+        for jaxpr in pending:
+            for eqn in jaxpr.eqns:
+                yield eqn, list(map(_size, eqn.invars)), list(map(_size, eqn.outvars))
+                pending += core.jaxprs_in_params(eqn.params)
+
     @property
     def fills_a_cpu(self) -> bool:
         """Whether batching gains nothing: its arrays are large, and it reads no matrix."""
-        largest, pending = 0, [self.code.jaxpr]
-        for jaxpr in pending:
-            for eqn in jaxpr.eqns:
-                read, made = (list(map(_size, xs)) for xs in (eqn.invars, eqn.outvars))
-                is_product = eqn.primitive.name == "dot_general"
-                if eqn.primitive.name.startswith(("gather", "scatter", "bc", "tri")) or (
-                    is_product and max(read) > 32 * max(*made, min(read))
-                ):
-                    return False
-                largest = max(largest, *made, 0)
-                pending += core.jaxprs_in_params(eqn.params)
+        largest = 0
+        for eqn, read, made in self._equations():
+            is_product = eqn.primitive.name == "dot_general"
+            if eqn.primitive.name.startswith(("gather", "scatter", "bc", "tri")) or (
+                is_product and max(read) > 32 * max(*made, min(read))
+            ):
+                return False
+            largest = max(largest, *made, 0)
         return largest >= 2**14
+
+    @property
+    def work(self) -> int:
+        """Roughly, the numbers that one call reads."""
+        return sum(max(read, default=0) for _, read, _ in self._equations())
+
+    def mixes_along(self, length: int) -> bool:
+        """Whether an entry along an axis of this length may affect another, as in a sum."""
+
+        def has_axis(atoms: Any) -> bool:
+            return any(length in getattr(x.aval, "shape", ()) for x in atoms)
+
+        return any(
+            has_axis(eqn.invars)
+            and (not has_axis(eqn.outvars) or eqn.primitive.name.startswith(("cum", "sort", "rev")))
+            for eqn, *_ in self._equations()
+            if eqn.outvars and eqn.primitive.name != "reduce_or"  # the test of a batched loop
+        )
 
 
 def _size(atom: Any) -> int:

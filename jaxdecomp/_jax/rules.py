@@ -227,14 +227,10 @@ def second_order(f: Callable[..., Array], like: Array, *arguments: Any) -> Array
     """
     tree: Any
     leaves, tree = jax.tree.flatten(arguments)
-    inexact = [i for i, x in enumerate(leaves) if jnp.issubdtype(x.dtype, jnp.inexact)]
+    inexact = tuple(i for i, x in enumerate(leaves) if jnp.issubdtype(x.dtype, jnp.inexact))
 
     def slope(leaves: Leaves, changes: Leaves) -> Array:
-        def moved(*new: Array) -> Array:
-            replaced = dict(zip(inexact, new, strict=True))
-            return f(*tree.unflatten([replaced.get(i, x) for i, x in enumerate(leaves)]))
-
-        return jax.jvp(moved, [leaves[i] for i in inexact], list(changes))[1]
+        return Moving(leaves, tree, inexact).push(f, changes)
 
     def tangent(along: Along, zero: Array, leaves: Leaves) -> Array:
         changes = along(lambda leaves: [leaves[i] for i in inexact])
@@ -264,3 +260,77 @@ def latent(f: Callable[[Any, Any], Any], point: Any, output: Any, change: Any) -
         transpose=lambda point, cotangent: latent(transposed, point, inputs, cotangent),
     )
     return rule(lambda *_: _zeros(output))(point, change)
+
+
+class Moving(NamedTuple):
+    """Some arguments, and which of their leaves carry a tangent."""
+
+    leaves: Leaves
+    tree: Any
+    places: tuple[int, ...]
+
+    @property
+    def arguments(self) -> list[bool]:
+        """For each, whether it moves."""
+        marks = self.tree.unflatten([i in self.places for i in range(len(self.leaves))])
+        return [any(jax.tree.leaves(argument)) for argument in marks]
+
+    def _of_moving(self, f: Callable[..., Any]) -> Callable[..., Any]:
+        def moved(*new: Array) -> Any:
+            replaced = dict(zip(self.places, new, strict=True))
+            return f(*self.tree.unflatten([replaced.get(i, x) for i, x in enumerate(self.leaves)]))
+
+        return moved
+
+    def push(self, f: Callable[..., Any], changes: Leaves) -> Any:
+        """The tangent of `f(*arguments)`."""
+        return jax.jvp(self._of_moving(f), [self.leaves[i] for i in self.places], list(changes))[1]
+
+    def pull(self, f: Callable[..., Any], cotangent: Any) -> list[Array]:
+        """The transpose of `push`. Of a complex cotangent, a real output takes the real part."""
+        output, transpose = jax.vjp(self._of_moving(f), *(self.leaves[i] for i in self.places))
+        fitted = jax.tree.map(lambda y, c: c if jnp.iscomplexobj(y) else c.real, output, cotangent)
+        return list(transpose(fitted))
+
+
+def first_order(
+    forward: Callable[[Any, Moving, Leaves], Array],
+    backward: Callable[[Any, Moving, Array], Leaves],
+    like: Array,
+    known: Any,
+    *arguments: Any,
+) -> Array:
+    """Zero, shaped `like`, with a first derivative in the arguments and no higher one.
+
+    That is `forward(known, moving, changes)`, whose transpose is `backward`. Either may loop.
+    """
+    output = _shapes(like)
+
+    def tangent(along: Along, zero: Array, known: Any, arguments: Any) -> Array:
+        leaves, tree = jax.tree.flatten(arguments)
+
+        def those_that_move(_: Any, moved: Any) -> dict[int, Array]:
+            return {i: x for i, x in enumerate(jax.tree.leaves(moved)) if x is not leaves[i]}
+
+        changes = along(those_that_move)
+        places = tuple(sorted(changes))
+
+        def linear(maps: Any, likes: Any, point: Any, x: Any) -> Any:
+            ruled = with_tangent(
+                lambda along, _, point, x: linear(maps, likes, point, along(lambda _, x: x)),
+                transpose=functools.partial(linear, maps[::-1], likes[::-1]),
+                like=likes[0],
+            )
+            return ruled(lambda point, x: maps[0](point[0], Moving(point[1], tree, places), x))(
+                point, x
+            )
+
+        given = [changes[i] for i in places]
+        return linear(
+            (forward, backward),
+            (output, _shapes(given)),
+            jax.lax.stop_gradient((known, leaves)),
+            given,
+        )
+
+    return with_tangent(tangent)(lambda *_: _zeros(output))(jax.lax.stop_gradient(known), arguments)

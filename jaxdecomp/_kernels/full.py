@@ -48,12 +48,16 @@ def cholesky(matrices: Array) -> Array:
 
 
 @on_whole_batch
-def inverse_cholesky(matrices: Array) -> Array:
-    """L⁻ᴴ for the lower factor L. It is NaN unless the matrix is positive definite."""
+def triangular_inverse(factors: Array) -> Array:
+    """L⁻¹ for a lower triangle L."""
 
     def inverse(stack: Array) -> Array:
-        factor = lax.linalg.cholesky(stack, symmetrize_input=False)
         identity = jnp.broadcast_to(jnp.eye(stack.shape[-1], dtype=stack.dtype), stack.shape)
-        return adjoint(lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True))
+        return lax.linalg.triangular_solve(stack, identity, left_side=True, lower=True)
 
-    return library_call(inverse, matrices, matrices.shape[-1] ** 3)
+    return library_call(inverse, factors, factors.shape[-1] ** 3)
+
+
+def inverse_cholesky(matrix: Array) -> Array:
+    """L⁻ᴴ for the lower factor L. It is NaN unless the matrix is positive definite."""
+    return adjoint(triangular_inverse(cholesky(matrix)))

@@ -20,12 +20,15 @@ _COLUMNS_AT_ONCE = 32
 class Operator(abc.ABC):
     """A linear map known by its products. `operator` and `hessian_operator` make one.
 
-    It is a pytree whose leaves are the map's parameters. `shape` is `(m, n)`, `matmul` takes
-    `(n, b)` to `(m, b)`, and `rmatmul` applies the adjoint. Pytrees count as flat vectors here.
+    It is a pytree whose leaves are the map's parameters. `op @ x` applies it to a vector, or to
+    several along a last axis. `op.T` is its transpose and `op.H` its adjoint.
 
-    >>> double = jd.operator(lambda v: 2 * v, 3)
-    >>> double.shape, float(double.matmul(jnp.ones((3, 1))).sum())
-    ((3, 3), 6.0)
+    `shape` is `(m, n)`, `matmul` takes `(n, b)` to `(m, b)`, and `rmatmul` applies the adjoint.
+    Pytrees count as flat vectors in those three.
+
+    >>> steps = jd.operator(jnp.diff, 3)
+    >>> steps.shape, (steps @ jnp.array([1.0, 2.0, 4.0])).tolist(), (steps.T @ jnp.ones(2)).tolist()
+    ((2, 3), [1.0, 2.0], [-1.0, 0.0, 1.0])
     """
 
     storage: ClassVar[Literal["array", "sparse", "function"]] = "function"
@@ -45,6 +48,33 @@ class Operator(abc.ABC):
 
     @abc.abstractmethod
     def rmatmul(self, block: Array) -> Array: ...
+
+    def __matmul__(self, x: Any) -> Any:
+        from jaxdecomp._operators.vectors import as_block  # both build on this class
+        from jaxdecomp._operators.views import times
+
+        if isinstance(x, Operator):
+            raise TypeError("to compose operators, write jd.operator(lambda v: a @ (b @ v), like)")
+        block, restore = as_block(self, x)
+        return restore(times(self, block))
+
+    @property
+    def T(self) -> "Operator":
+        return self.turned(conjugated=False)
+
+    @property
+    def H(self) -> "Operator":
+        return self.turned(conjugated=True)
+
+    def turned(self, conjugated: bool) -> "Operator":
+        from jaxdecomp._operators.views import Turned
+
+        return Turned(self, True, conjugated)
+
+    @property
+    def has_costly_products(self) -> bool:
+        """Whether one costs as much as reading hundreds of vectors."""
+        return self.storage == "array"
 
     @property
     def batch_shape(self) -> tuple[int, ...]:

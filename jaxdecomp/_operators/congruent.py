@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import ClassVar
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._operators.base import Operator
+from jaxdecomp._operators.views import in_parts
 
 
 def congruent(operator: Operator, diagonal: Array, dtype: np.dtype) -> Operator:
@@ -44,13 +44,7 @@ class _Congruent(Operator):
         return self._apply(self.base.rmatmul, block)
 
     def _apply(self, product: Callable[[Array], Array], block: Array) -> Array:
-        block = self.diagonal_column * block
-        if jnp.iscomplexobj(block) and self.base.dtype.kind != "c":
-            image = lax.complex(
-                *jnp.split(product(jnp.hstack([block.real, block.imag])), 2, axis=1)
-            )
-        else:
-            image = product(block)
+        image = in_parts(product, self.base.dtype, self.diagonal_column * block)
         return self.diagonal_column * image.astype(self.wider)
 
     def prepared(self, adjoint: bool = True) -> "_Congruent":

@@ -79,6 +79,10 @@ class Function(Operator):
     def given_adjoint(self) -> bool:
         return self.backward is not None
 
+    @property
+    def has_costly_products(self) -> bool:
+        return self.forward.work > 256 * self.shape[1]
+
     def matmul(self, block: Array) -> Array:
         return self._on_columns(self.forward, block, *self.spaces)
 

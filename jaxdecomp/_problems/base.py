@@ -241,6 +241,11 @@ class Problem(abc.ABC):
         needed = self.usable & rounding.is_too_coarse(jnp.abs(wanted + self.shift))
         return rounding.measure(row_sizes or self._row_sizes, needed).seeing(values, vectors)
 
+    def softest_row(self, needed: Array) -> Array:
+        """The part of ‖A‖ that the smallest row holds, if that is `needed`, and otherwise zero."""
+        rounding = self.flat_rounding().measure(self._row_sizes, needed)
+        return rounding.level * jnp.min(rounding.weights[0]) ** 2
+
     def _row_sizes(self, factors: Sides) -> Sides:
         """Estimated by products. A row that is mostly noise has the size that would cause it."""
         dtype, eps = self.operator.dtype, self.flat_rounding().eps

@@ -1,5 +1,6 @@
 """The Lanczos tridiagonalisation itself, and spectral densities by quadrature on it."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxdecomp._api.options import check_count, make_settings
+from jaxdecomp._api.options import check_count, make_settings, square_operator
 from jaxdecomp._failure import brief, refuse_bad_input
 from jaxdecomp._jax.pytree import pytree
 from jaxdecomp._jax.transforms import beside, compiled, is_traced, over_batch
@@ -15,12 +16,12 @@ from jaxdecomp._kernels.products import column_norms
 from jaxdecomp._kernels.random import random_block
 from jaxdecomp._kernels.scaling import power_of_two
 from jaxdecomp._operators.base import Operator
-from jaxdecomp._operators.convert import as_array, as_operator
+from jaxdecomp._operators.convert import as_array
 from jaxdecomp._problems.base import Settings, Target
 from jaxdecomp._problems.hermitian import Hermitian
 from jaxdecomp._quadrature.gauss import gauss_rule
-from jaxdecomp._quadrature.recurrence import differentiable_lanczos
-from jaxdecomp._quadrature.tridiagonal import tridiagonalize
+from jaxdecomp._quadrature.recurrence import tridiagonalize
+from jaxdecomp._quadrature.tangent import differentiable_lanczos
 from jaxdecomp._status import Status, fault, first_fault
 
 _MAX_PROBES = 2**20
@@ -93,13 +94,6 @@ def _smooth(density: SpectralDensity, grid: Array, width: Array | None) -> Array
     return jnp.sum(weights * heights, axis=-1)
 
 
-def _square_operator(a: Any) -> Operator:
-    operator = as_operator(a)
-    if operator.shape[0] != operator.shape[1] or operator.shape[0] == 0:
-        raise ValueError(f"expected a square, Hermitian matrix, but got shape {operator.shape}")
-    return operator
-
-
 def _check_size(operator: Operator, steps: int, probes: int) -> None:
     for name, entries, limit in (
         ("probes · steps²", probes * steps**2, _MAX_SMALL_ENTRIES),
@@ -128,7 +122,7 @@ def lanczos(a: Any, steps: int, *, start: Any = None, key: Array | None = None) 
     >>> T.diagonal.round().tolist(), T.off_diagonal.round().tolist()
     ([2.0, 3.0], [1.0])
     """
-    operator = _square_operator(a)
+    operator = square_operator(a)
     steps = check_count("steps", steps, 1, operator.shape[0])
     _check_size(operator, steps, 1)
     if start is not None:
@@ -168,6 +162,7 @@ def _lanczos(
             first = start[:, None] / power_of_two(jnp.max(jnp.abs(start))).astype(start.dtype)
         first = first / column_norms(first).astype(first.dtype)
         found, survey = tridiagonalize(problem, lax.stop_gradient(first), steps), problem.survey
+        found = jax.tree.map(lambda x: x[0], found)
         alpha, beta, basis = differentiable_lanczos(problem.source, first, found)
         status = first_fault(survey.status, fault(~jnp.all(jnp.isfinite(first)), Status.NOT_FINITE))
         basis = operator.unflatten(basis, 1)
@@ -194,7 +189,7 @@ def spectral_density(
     >>> round(float(500 * density.weights @ jnp.log(density.nodes)), 1)  # the log-determinant
     193.1
     """
-    operator = _square_operator(a)
+    operator = square_operator(a)
     steps = min(check_count("steps", steps, 1), operator.shape[0])
     probes = check_count("probes", probes, 1, _MAX_PROBES)
     _check_size(operator, steps, probes)
@@ -212,7 +207,8 @@ def _density(
         problem = _posed(operator, settings)
         negative = random_block(settings.seed(4), (length, probes), jnp.float32) < 0
         starts = jnp.where(negative, -1, 1).astype(operator.dtype) / length**0.5
-        nodes, weights = jax.vmap(lambda x: gauss_rule(problem, x, steps), 1)(starts[..., None])
+        found = tridiagonalize(problem, starts, steps)
+        nodes, weights = jax.vmap(partial(gauss_rule, problem))(starts.T[..., None], found)
         density = SpectralDensity(nodes.ravel() * problem.survey.scale, weights.ravel() / probes)
         return density, problem.survey.status
 

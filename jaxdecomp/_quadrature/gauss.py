@@ -18,8 +18,7 @@ from jaxdecomp._operators.dense import Dense
 from jaxdecomp._pipeline import decompose
 from jaxdecomp._problems.base import Problem, Target
 from jaxdecomp._problems.hermitian import Hermitian
-from jaxdecomp._quadrature.recurrence import Tridiagonal, amplification, differentiable_lanczos
-from jaxdecomp._quadrature.tridiagonal import tridiagonalize
+from jaxdecomp._quadrature.tangent import Tridiagonal, amplification, differentiable_lanczos
 from jaxdecomp._rounding import TIED, generous_width
 from jaxdecomp._solvers.direct import Direct
 from jaxdecomp._subspace.runs import Runs
@@ -27,11 +26,12 @@ from jaxdecomp._subspace.single import diagonalize
 from jaxdecomp._subspace.subspace import Subspace
 
 
-def gauss_rule(problem: Problem, start: Array, steps: int) -> tuple[Array, Array]:
+def gauss_rule(problem: Problem, start: Array, found: Tridiagonal) -> tuple[Array, Array]:
     """The nodes and weights for one unit probe."""
-    found = tridiagonalize(problem, start, steps)
     matrix = _jacobi_matrix(problem.source, start, found, problem.settings.seed(6))
-    small = Hermitian.pose(Dense(matrix), Target(steps, "smallest"), problem.settings, None, True)
+    small = Hermitian.pose(
+        Dense(matrix), Target(len(matrix), "smallest"), problem.settings, None, True
+    )
     return _nodes_and_weights(decompose(small, Direct())[0])
 
 

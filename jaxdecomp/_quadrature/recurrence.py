@@ -1,75 +1,188 @@
-"""The derivative of a Lanczos tridiagonalisation.
+"""The Lanczos recurrence, from each column of a block on its own, in memory of a fixed size.
 
-Differentiating the loop would store the basis once per step. The tangent of the recurrence is
-linear and needs only the finished basis, so memory stays at that of one basis.
+The first vectors are kept. Later ones pass through a ring, and are computed again when a sum needs
+them. A Q = Q T + β q eᵀ holds to rounding whether or not Q stays orthogonal, and functions of the
+matrix need no more. Orthogonality only spares them finding the same outlying values many times.
 """
+
+import dataclasses
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdecomp._jax.rules import Along, with_tangent
-from jaxdecomp._kernels.products import column_dots, column_norms, inner, matmul
-from jaxdecomp._kernels.random import random_block
-from jaxdecomp._kernels.scaling import reciprocal
+from jaxdecomp._jax.control import batch_max, when
+from jaxdecomp._jax.platform import on_cpu
+from jaxdecomp._jax.pytree import pytree, static
+from jaxdecomp._kernels.products import HIGHEST, column_dots, column_norms, outside_rows
+from jaxdecomp._kernels.random import fold, random_block
+from jaxdecomp._kernels.scaling import column_scales, reciprocal
 from jaxdecomp._operators.base import Operator
+from jaxdecomp._problems.base import Problem
+from jaxdecomp._rounding import FLOOR, MAX_FLOOR
 
-Tridiagonal = tuple[Array, Array, Array]
-
-
-def _propagate(
-    operator: Operator, found: Tridiagonal, pushed: Array, d_start: Array
-) -> Tridiagonal:
-    """The tangent for dA Q = `pushed`, from βⱼ qⱼ₊₁ = A qⱼ − αⱼ qⱼ − βⱼ₋₁ qⱼ₋₁ and Qᴴ Q = I.
-
-    A restart after breakdown is fixed.
-    """
-    alpha, beta, basis = found
-    steps, dtype = len(alpha), basis.dtype
-    couplings = jnp.pad(beta, 1)
-    State = tuple[Array, Array, Array]
-
-    def step(state: State, known: tuple[Array, ...]) -> tuple[State, tuple[Array, Array]]:
-        d_basis, d_previous, d_current = state
-        index, a, b_before, b, current, following, push = known
-        d_basis = lax.dynamic_update_slice_in_dim(d_basis, d_current, index, 1)
-        change = push + operator.matmul(d_current) - a.astype(dtype) * d_current
-        change -= b_before.astype(dtype) * d_previous
-        d_alpha = column_dots(current, change) + b * column_dots(d_current, following)
-        d_beta = jnp.where(b > 0, column_dots(following, change), 0)
-        d_next = (change - d_beta.astype(dtype) * following) * reciprocal(b).astype(dtype)
-        # Along the earlier columns, orthogonality fixes the tangent: Qᴴ dq = −dQᴴ q.
-        overlap = inner(basis, d_next) + inner(d_basis, following)
-        d_next -= matmul(basis, jnp.where(jnp.arange(steps)[:, None] <= index, overlap, 0))
-        return (d_basis, d_current, d_next), (d_alpha[0], d_beta[0])
-
-    # The last step has no next vector in the basis, so its residual stands in, with β = 1.
-    last = operator.matmul(basis[:, -1:])
-    residual = last - matmul(basis, inner(basis, last))
-    columns = (basis, jnp.hstack([basis[:, 1:], residual]), pushed)
-    known = (jnp.arange(steps), alpha, couplings[:-1], couplings[1:].at[-1].set(1))
-    state = (jnp.zeros_like(basis), jnp.zeros_like(basis[:, :1]), d_start)
-    (d_basis, _, _), (d_alpha, d_beta) = lax.scan(
-        step, state, (*known, *(x.T[:, :, None] for x in columns))
-    )
-    return d_alpha, d_beta[:-1], d_basis
+SLAB = 32
 
 
-def amplification(operator: Operator, found: Tridiagonal, seed: Array) -> Array:
-    """How far the basis moves per relative change of A, for a random one; ∞ after a breakdown."""
-    alpha, beta, basis = found
-    norm = jnp.max(jnp.abs(alpha)) + jnp.max(beta, initial=0)
-    pushed = random_block(seed, (len(basis), len(alpha)), basis.dtype) * norm.astype(basis.dtype)
-    moved = _propagate(operator, found, pushed, jnp.zeros_like(basis[:, :1]))[2]
-    return jnp.where(jnp.all(beta > 0), jnp.max(column_norms(moved)), jnp.inf)
+class Memory(NamedTuple):
+    steps: int  # the most that a run can take
+    kept: int  # vectors that stay
+    ring: int  # vectors that pass through; `kept` is a multiple of it, or of `SLAB` if this is 0
+    orthogonal: bool  # whether each vector is cleared of those that stay
+
+    @property
+    def slab(self) -> int:
+        return self.ring or min(self.kept, SLAB)
+
+    @classmethod
+    def whole(cls, steps: int) -> "Memory":
+        return cls(steps, steps if steps < SLAB else -(-steps // SLAB) * SLAB, 0, True)
 
 
-def _lanczos_tangent(
-    along: Along, output: Tridiagonal, operator: Operator, start: Array, found: Tridiagonal
-) -> Tridiagonal:
-    return _propagate(operator, output, *along(lambda a, start, _: (a.matmul(output[2]), start)))
+class Run(NamedTuple):
+    """The last axis of each array is that of the columns. After a breakdown all are zero."""
+
+    alpha: Array
+    beta: Array  # β[j] couples vectors j and j + 1
+    basis: Array  # (kept + ring, n, columns)
+    vector: Array  # the next one
+    previous: Array
+    lengths: Array  # of the start vectors
+    count: Array  # steps so far; common to a batch
 
 
-@with_tangent(_lanczos_tangent)
-def differentiable_lanczos(operator: Operator, start: Array, found: Tridiagonal) -> Tridiagonal:
-    """`found`, which is α, β and Q, as a function of the operator and the unit start vector."""
-    return found
+@pytree
+class Recurrence:
+    operator: Operator
+    eps: Array
+    memory: Memory = static()
+    locked: Array | None = None  # orthonormal or zero rows, which every vector is cleared of
+    seed: Array | None = None  # if given, a run goes on in a random direction after a breakdown
+
+    @classmethod
+    def of(cls, problem: Problem, memory: Memory) -> "Recurrence":
+        return cls(problem.operator.prepared(), problem.flat_rounding().eps, memory)
+
+    def sharing(self, runs: int) -> "Recurrence":
+        """For so many runs in the memory of one, as far as that goes."""
+        steps, kept, ring, orthogonal = self.memory
+        kept = max(kept // runs // ring, 4 if orthogonal else 1) * ring if ring else kept
+        return dataclasses.replace(
+            self, memory=self.memory._replace(kept=min(kept, self.memory.kept))
+        )
+
+    def begin(self, block: Array) -> Run:
+        scales = column_scales(block)
+        lengths = column_norms(block / scales)
+        vector = block / scales * reciprocal(lengths).astype(block.dtype)
+        zeros = jnp.zeros((self.memory.steps, block.shape[1]), lengths.dtype)
+        basis = jnp.zeros((self.memory.kept + self.memory.ring, *block.shape), block.dtype)
+        lengths *= scales.real
+        return Run(zeros, zeros, basis, vector, jnp.zeros_like(vector), lengths, jnp.int32(0))
+
+    def advance(self, run: Run, count: Array | int) -> Run:
+        """Up to `count` steps in all."""
+        if isinstance(count, int):
+            return lax.fori_loop(0, count, lambda _, run: self._step(run), run)
+        return lax.while_loop(lambda run: run.count < count, self._step, run)
+
+    def unlocked(self, block: Array) -> Array:
+        locked = self.locked
+        if locked is None:
+            return block
+        return lax.cond(
+            batch_max(jnp.any(locked[0] != 0)), lambda: outside_rows(locked, block), lambda: block
+        )
+
+    def _step(self, run: Run) -> Run:
+        (_, kept, ring, _), j, vector = self.memory, run.count, run.vector
+        place = jnp.where(j < kept, j, kept + j % max(ring, 1))
+        basis = lax.dynamic_update_index_in_dim(run.basis, vector, place, 0)
+        behind = jnp.where(j > 0, run.beta[jnp.maximum(j - 1, 0)], 0)
+        rest = self.operator.matmul(vector) - behind * run.previous
+        alpha = column_dots(vector, rest)
+        following, beta = self._new_part(basis, j, rest - alpha * vector)
+
+        # Only a step that cancels in full is a breakdown. One that is small beside ‖A‖ still
+        # tells of the small values, which a logarithm or an inverse depends on.
+        broke = beta <= FLOOR * self.eps * jnp.hypot(alpha, behind)
+        beta, instead = jnp.where(broke, 0, beta), jnp.zeros_like(vector)
+        if self.seed is not None:
+            noise = random_block(fold(self.seed, j), (len(vector), len(beta)), vector.dtype)
+            instead = when(jnp.any(broke), lambda: self._new_part(basis, j, noise)[0], instead)
+        following = jnp.where(broke, instead, following)
+        alpha, beta = run.alpha.at[j].set(alpha), run.beta.at[j].set(beta)
+        return Run(alpha, beta, basis, following, vector, run.lengths, j + 1)
+
+    def _new_part(self, basis: Array, last: Array, block: Array) -> tuple[Array, Array]:
+        """Unit columns, and their lengths before that."""
+        block = self.unlocked(block)
+        lengths = column_norms(block)
+        if self.memory.orthogonal:
+            State = tuple[Array, Array, Array]
+
+            def one_pass(state: State) -> State:
+                cleared = self._outside(basis, last, state[0])
+                after = column_norms(cleared)
+                again = batch_max(jnp.any(2 * after < state[1]))
+                return cleared, after, state[2] + jnp.where(again, 1, 2)
+
+            start = block, lengths, jnp.int32(0)
+            block, lengths, _ = lax.while_loop(lambda state: state[2] < 2, one_pass, start)
+        return block * reciprocal(lengths).astype(block.dtype), lengths
+
+    def _outside(self, basis: Array, last: Array, block: Array) -> Array:
+        kept, slab = self.memory.kept, self.memory.slab
+
+        def outside(rows: Array, block: Array) -> Array:
+            if block.shape[1] == 1:
+                return outside_rows(rows[..., 0], block)
+            return block - jnp.sum(rows * jnp.sum(rows.conj() * block, 1, keepdims=True), 0)
+
+        def outside_slab(index: Array, block: Array) -> Array:
+            return outside(lax.dynamic_slice_in_dim(basis, index * slab, slab), block)
+
+        if not on_cpu() or kept == slab:  # unfilled rows are zero
+            return outside(basis[:kept], block)
+        return lax.fori_loop(0, jnp.minimum(last, kept - 1) // slab + 1, outside_slab, block)
+
+    def combined(self, run: Run, weights: Array) -> Array:
+        """Σⱼ qⱼ weightsⱼ, from (steps, columns, c) to (n, columns, c), for unit start vectors."""
+        (steps, kept, ring, _), slab = self.memory, self.memory.slab
+        weights = jnp.pad(weights, ((0, -steps % slab), (0, 0), (0, 0)))
+
+        def part(basis: Array, place: Array | int, first: Array) -> Array:
+            rows = lax.dynamic_slice_in_dim(basis, place, slab)
+            factors = lax.dynamic_slice_in_dim(weights, first, slab)
+            if factors.shape[1] > 1 == factors.shape[2]:
+                return jnp.sum(rows[..., None] * factors[:, None], 0)
+            return jnp.einsum("jnp,jpc->npc", rows, factors, precision=HIGHEST)
+
+        def add_kept(index: Array, total: Array) -> Array:
+            return total + part(run.basis, index * slab, index * slab)
+
+        def add_repeated(index: Array, state: tuple[Run, Array]) -> tuple[Run, Array]:
+            again = self.advance(state[0], jnp.minimum((index + 1) * slab, run.count))
+            return again, state[1] + part(again.basis, kept, index * slab)
+
+        def add_rest(total: Array) -> Array:
+            again = run._replace(
+                vector=run.basis[kept - 1], previous=run.basis[kept - 2], count=jnp.int32(kept - 1)
+            )
+            again, total = lax.fori_loop(kept // slab, slabs, add_repeated, (again, total))
+            # The weights fit only the very same vectors, and products need not repeat exactly.
+            same = jnp.abs(again.beta - run.beta) <= MAX_FLOOR * self.eps * jnp.max(run.beta, 0)
+            return jnp.where(jnp.all(same, axis=0)[:, None], total, jnp.nan)
+
+        dtype, slabs = jnp.promote_types(run.basis.dtype, weights.dtype), -(-run.count // slab)
+        total = jnp.zeros((*run.vector.shape, weights.shape[2]), dtype)
+        total = lax.fori_loop(0, jnp.minimum(slabs, kept // slab), add_kept, total)
+        return lax.cond(run.count > kept, add_rest, lambda x: x, total) if ring else total
+
+
+def tridiagonalize(problem: Problem, starts: Array, steps: int) -> tuple[Array, Array, Array]:
+    """For each column, the diagonal and off-diagonal of Qᴴ A Q, and an orthonormal Q."""
+    recurrence = Recurrence.of(problem, Memory.whole(steps))
+    recurrence = dataclasses.replace(recurrence, seed=problem.settings.seed(5))
+    run = recurrence.advance(recurrence.begin(starts), steps)
+    return run.alpha.T + problem.shift, run.beta[:-1].T, run.basis[:steps].T

@@ -84,6 +84,11 @@ class Lanczos(Solver):
         state = repeat(unfinished, partial(self._advance, problem), self._first_state(problem))
         return self._pairs(problem, state)
 
+    def spanned(self, problem: Problem) -> RowBasis:
+        """A full basis, with no test and no restart."""
+        first = self._first_state(problem)._replace(steps=jnp.int32(self.size // self.block))
+        return self._grown(problem, first)[0]
+
     def _first_state(self, problem: Problem) -> State:
         dtype, seed, zero = problem.operator.dtype, problem.settings.seed(4), 0 * problem.shift
         block = random_block(seed, (problem.lengths[0], self.block), dtype)

@@ -1,0 +1,165 @@
+"""The eigenpairs of a run's T, whose size is known only as it runs, and the user's f on them."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdecomp._jax.control import repeat
+from jaxdecomp._jax.program import Program
+from jaxdecomp._jax.pytree import pytree, static
+from jaxdecomp._kernels.full import full_eigh
+from jaxdecomp._kernels.products import inner, matmul, real_diagonal
+from jaxdecomp._kernels.scaling import epsilon, power_of_two, reciprocal
+from jaxdecomp._quadrature.recurrence import Run
+from jaxdecomp._rounding import FLOOR, NULL
+
+# T is padded to the next of these sizes. The first two leave a CPU's BLAS threads asleep.
+_SIZES = (24, 60, 128, 320, 800, 2048)
+# Columns are decomposed together up to this many entries.
+_AT_ONCE = 2**21
+# Values this many times below the largest are decomposed again, at their own scale.
+_STEEP = 256
+_MAX_PASSES = 4
+
+
+@pytree
+class Heights:
+    """The user's f, or its slope, on the values of a scaled and shifted operator."""
+
+    f: Program  # of one value, with shape (1,)
+    shift: Array
+    scale: Array
+    derived: bool = static(default=False)
+
+    def __call__(self, x: Array) -> Array:
+        if self.derived:
+            return dataclasses.replace(self, derived=False).with_slopes(x)[1]
+        points = ((x + self.shift) * self.scale).reshape(-1, 1)
+        return jax.vmap(lambda point: self.f([point])[0])(points).reshape(x.shape)
+
+    def with_slopes(self, x: Array) -> tuple[Array, Array]:
+        """Where f is finite but has no slope, as √x at 0, it counts as flat."""
+        heights, slopes = jax.jvp(self, (x,), (jnp.ones_like(x),))
+        return heights, finite(slopes)
+
+
+def finite(x: Array) -> Array:
+    return jnp.where(jnp.isfinite(x), x, 0)
+
+
+class Nodes(NamedTuple):
+    """For one column. Padding has values inside the spectrum, and no weight."""
+
+    values: Array
+    vectors: Array
+    last: Array  # their last true row, times the β that follows it
+    sizes: Array  # the part of ‖T‖ that each value feels
+
+    @property
+    def first(self) -> Array:
+        return self.vectors[0]
+
+    def weighted(self, heights: Array) -> Array:
+        first = self.first.reshape(-1, *[1] * (heights.ndim - 1))
+        return jnp.where(first == 0, 0, first * heights)
+
+    def coefficients(self, heights: Array) -> Array:
+        """g(T) e₁ for each column of `heights`, which are those of g."""
+        return matmul(self.vectors.astype(heights.dtype), self.weighted(heights))
+
+    def leave_domain(self, heights: Array) -> Array:
+        """Whether f is not finite at an end. Nodes inside may lie in a gap of the spectrum."""
+        used = self.first != 0
+        ends = self.values == jnp.max(jnp.where(used, self.values, -jnp.inf))
+        ends |= self.values == jnp.min(jnp.where(used, self.values, jnp.inf))
+        return jnp.any(used & ends & ~jnp.isfinite(heights))
+
+
+def graded_eigh(matrix: Array) -> tuple[Array, Array]:
+    """Eigenpairs in no order, with the small values as accurate as the entries allow.
+
+    A library errs by eps·‖T‖, which would bias a logarithm. But Sᴴ T S is right entry by entry.
+    """
+    State = tuple[Array, Array, Array, Array, Array]
+    in_place = jnp.diag(jnp.linspace(3, 2, len(matrix), dtype=matrix.real.dtype))
+
+    def one_pass(state: State) -> State:
+        core, vectors, small, _, passes = state
+        block = jnp.where(small & small[:, None], core, 0)
+        block /= power_of_two(2 * jnp.max(jnp.sum(jnp.abs(block), axis=0))) * 2
+        values, turn = full_eigh(block + jnp.where(small, 0, in_place))
+        values = jnp.abs(jnp.where(values < 1.5, values, jnp.nan))
+        vectors = matmul(vectors, turn)
+        core = inner(vectors, matmul(matrix, vectors))
+        small = _STEEP * values < jnp.nanmax(values)
+        return core, vectors, small, jnp.sum(small) > 1, passes + 1
+
+    identity, yes = jnp.eye(len(matrix), dtype=matrix.dtype), jnp.bool_(True)
+    start = matrix, identity, jnp.ones(len(matrix), bool), yes, jnp.int32(0)
+    core, vectors, *_ = repeat(lambda state: state[3] & (state[4] < _MAX_PASSES), one_pass, start)
+    return real_diagonal(core), vectors
+
+
+def _nodes(f: Heights, alpha: Array, beta: Array, count: Array) -> Nodes:
+    index = jnp.arange(len(alpha))
+    live = (index < count) & jnp.append(True, beta[:-1] > 0)
+    inside = jnp.where(index < count - 1, beta, 0)[:-1]
+    matrix = jnp.diag(jnp.where(live, alpha, alpha[0])) + jnp.diag(inside, 1) + jnp.diag(inside, -1)
+    values, vectors = graded_eigh(matrix)
+    lengths = jnp.abs(alpha) + beta + jnp.append(0, beta[:-1])
+    sizes = jnp.sum(jnp.where(live, lengths, 0)[:, None] * vectors**2, axis=0)
+
+    # A value that is rounding error reaches f as zero, as it does in `reconstruct`.
+    distance, eps = jnp.abs(values + f.shift), epsilon(values.dtype)
+    null = distance <= NULL * eps * sizes
+    null |= (distance <= 2 * FLOOR * eps * jnp.max(lengths)) & jnp.isnan(f(values))
+    last = vectors[count - 1] * beta[count - 1]
+    return Nodes(jnp.where(null, -f.shift, values), vectors, last, sizes)
+
+
+def on_nodes(run: Run, f: Heights, use: Callable[..., Any], *extras: Array) -> Any:
+    """`use(nodes, *extras)` for each column, whose axis comes first in `extras` and the result.
+
+    An array that `use` returns must have a row for each node. It is padded to one for each step.
+    """
+    steps, columns = run.alpha.shape
+    sizes = [*(size for size in _SIZES if 1.2 * size < steps), steps]
+
+    def at_size(size: int) -> Any:
+        def padded(x: Array) -> Array:
+            return jnp.pad(x, [(0, steps - size), *[(0, 0)] * (x.ndim - 1)]) if x.ndim else x
+
+        def of_column(parts: tuple[Array, ...]) -> Any:
+            return jax.tree.map(padded, use(_nodes(f, *parts[:2], run.count), *parts[2:]))
+
+        parts = run.alpha[:size].T, run.beta[:size].T, *extras
+        return (
+            jax.vmap(of_column)(parts)
+            if columns * size**2 <= _AT_ONCE
+            else lax.map(of_column, parts)
+        )
+
+    rung = jnp.sum(run.count > jnp.array(sizes[:-1], jnp.int32))
+    return lax.switch(rung, [partial(at_size, size) for size in sizes])
+
+
+def divided_differences(f: Heights, x: Array, y: Array) -> tuple[Array, Array]:
+    """f[xᵢ, yⱼ], and a bound on its rounding error.
+
+    The mean slope replaces the quotient wherever the two agree to the rounding error of the rise.
+    """
+    eps, points = epsilon(x.dtype), jnp.append(x, y)
+    heights, slopes = f.with_slopes(points)
+    sizes = jnp.abs(heights) + jnp.abs(slopes * (points + f.shift))
+    parts = [(z[: len(x), None], z[len(x) :]) for z in (points, heights, slopes, sizes)]
+    gap, rise, bend = (first - second for first, second in parts[:3])
+    mean, error = sum(parts[2]) / 2, eps * sum(parts[3])
+    smooth = (jnp.abs(rise - mean * gap) <= 2 * error) | (gap == 0)
+    noise = jnp.where(gap == 0, 0, error * reciprocal(jnp.abs(gap)))
+    noise = jnp.where(smooth, jnp.minimum(noise, jnp.abs(bend)), noise)
+    return finite(jnp.where(smooth, mean, rise * reciprocal(gap))), finite(noise)

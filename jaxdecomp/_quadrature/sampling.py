@@ -1,0 +1,238 @@
+"""The trace of f(A): the dominant eigenvalues one by one, and the rest by random probes."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import scipy.special
+from jax import Array, lax
+
+from jaxdecomp._jax.control import repeat
+from jaxdecomp._kernels.orthonormal import orthonormalize
+from jaxdecomp._kernels.products import (
+    column_dots,
+    column_sums,
+    from_rows,
+    inner,
+    matmul,
+    project_out,
+)
+from jaxdecomp._kernels.scaling import epsilon, power_of_two, reciprocal
+from jaxdecomp._operators.base import Operator
+from jaxdecomp._problems.base import Problem, Settings
+from jaxdecomp._quadrature.action import applied, converge
+from jaxdecomp._quadrature.nodes import Heights, Nodes, finite, graded_eigh, on_nodes
+from jaxdecomp._quadrature.recurrence import Recurrence, Run
+from jaxdecomp._solvers.lanczos import Lanczos
+
+# A pair is taken out if its residual is this share of its distance from the bulk, both in value and
+# in height. The bias is the square of that.
+_LOCKED = 3e-3
+# The depth grows until the quadrature error is this share of the sampling error.
+_QUADRATURE_SHARE = 0.3
+_FIRST_DEPTH, _GROWTH = 7, 1.4
+# The gradient's vectors are this many times less accurate than the mean of f, within limits.
+_SLOPE_SLACK, _LOOSEST_SLOPE = 10, 1e-2
+_LINEAR_RANK = 16
+
+
+class Dominant(NamedTuple):
+    values: Array
+    rows: Array  # the vectors; those that are taken out come first, and the others are zero
+    taken: Array
+    bias: Array
+
+
+class Sampled(NamedTuple):
+    """The estimate is Σ weights · f(values)."""
+
+    values: Array
+    weights: Array
+    error: Array
+    converged: Array
+    undefined: Array
+    # For the derivative:
+    dominant: Dominant
+    recurrence: Recurrence
+    run: Run
+    probes: Array  # whose squared lengths add up to the count of the values that are left
+    slope_tol: Array
+
+
+def signs(settings: Settings, n: int, count: int, dtype: jnp.dtype) -> Array:
+    words = settings.key_words
+    key = jax.random.wrap_key_data(words, impl="threefry2x32" if len(words) == 2 else "rbg")
+    bits = jax.random.bits(key, (n, -(-count // 32), 1), jnp.uint32) >> jnp.arange(
+        32, dtype=jnp.uint32
+    )
+    return jnp.where(bits.reshape(n, -1)[:, :count] & 1, -1, 1).astype(dtype)
+
+
+def _norm(x: Array) -> Array:
+    unit = power_of_two(jnp.max(jnp.abs(x)))
+    return unit * jnp.linalg.norm(x / unit)
+
+
+def _pooled(means: Array, shares: Array) -> tuple[Array, Array]:
+    """The mean of the probes' Rayleigh quotients, and its standard error.
+
+    That is widened by Student's factor, so that two of them cover 95% with few probes too.
+    """
+    count, mean = len(means), jnp.sum(shares * means)
+    factor = float(scipy.special.stdtrit(count - 1, 0.977) / 2 * (count / (count - 1)) ** 0.5)
+    return mean, factor * _norm(shares * (means - mean))
+
+
+def _shares(probes: Array) -> Array:
+    squares = column_dots(probes, probes)
+    return squares * reciprocal(jnp.sum(squares))
+
+
+def dominant_pairs(problem: Problem, f: Heights, block: int, size: int) -> Dominant:
+    """The pairs that converge in one block Krylov space of this `size`."""
+    basis = Lanczos(block, block, size, patience=1).spanned(problem)
+    values, turns = graded_eigh(basis.core)
+    last = turns[-block:]
+    residuals = jnp.sqrt(jnp.abs(column_dots(last, matmul(inner(basis.rest, basis.rest), last))))
+    # The start vectors are random, so their weights on the values show where the bulk is.
+    order = jnp.argsort(values)
+    mass = jnp.cumsum(column_dots(turns[:block], turns[:block])[order])
+    bulk = values[order[jnp.argmax(mass >= block / 2)]]
+    heights = f(values)
+    rise = jnp.maximum(*(jnp.abs(f(values + x) - heights) for x in (residuals, -residuals)))
+    distance, lead = jnp.abs(values - bulk), jnp.abs(heights - f(bulk))
+    taken = (residuals < _LOCKED * distance) & (rise <= _LOCKED * lead) & jnp.isfinite(heights)
+    bias = jnp.sum(
+        jnp.where(taken, lead * residuals * reciprocal(distance) * rise * reciprocal(lead), 0)
+    )
+    order = jnp.argsort(~taken)
+    rows = from_rows(basis.rows[0], jnp.where(taken, turns, 0)[:, order]).T
+    return Dominant(jnp.where(taken, values, bulk)[order], rows, taken[order], bias)
+
+
+def sample(
+    recurrence: Recurrence, dominant: Dominant, probes: Array, f: Heights, tol: Array, needed: Array
+) -> Sampled:
+    """Gauss quadrature for each probe, to the depth that their scatter calls for."""
+    recurrence = dataclasses.replace(recurrence, locked=dominant.rows)
+    probes, steps = recurrence.unlocked(probes), recurrence.memory.steps
+    shares, rest = _shares(probes), (len(probes) - jnp.sum(dominant.taken)).astype(tol.dtype)
+    exact = jnp.where(dominant.taken, f(dominant.values), 0)
+
+    class State(NamedTuple):
+        run: Run
+        values: Array
+        weights: Array
+        mean: Array
+        change: Array  # of the mean, in the last stretch
+        sampling: Array
+        quadrature: Array
+        size: Array  # the root mean square of f
+        undefined: Array
+
+    def allowed(state: State) -> Array:
+        return (
+            _QUADRATURE_SHARE * state.sampling
+            + tol * (state.size + jnp.sum(jnp.abs(exact)) / rest) / 8
+        )
+
+    def rule(nodes: Nodes) -> tuple[Array, ...]:
+        used = nodes.first != 0
+        values = jnp.where(used, nodes.values, nodes.values[jnp.argmax(jnp.abs(nodes.first))])
+        weights, heights = nodes.first**2 / jnp.sum(nodes.first**2), f(values)
+        moved = finite(f(values + recurrence.eps * nodes.sizes) - heights)
+        sums = (
+            jnp.sum(weights * heights),
+            _norm(nodes.first * heights),
+            jnp.sum(weights * jnp.abs(moved)),
+        )
+        return values, weights, *sums, nodes.leave_domain(heights), jnp.any(nodes.last != 0)
+
+    def deepen(old: State) -> State:
+        goal = jnp.maximum((_GROWTH * old.run.count + 1).astype(jnp.int32), _FIRST_DEPTH)
+        run = recurrence.advance(old.run, jnp.minimum(goal, steps))
+        values, weights, means, sizes, moved, undefined, unfinished = on_nodes(run, f, rule)
+        mean, sampling = _pooled(means, shares)
+        # The changes fall about geometrically, and the error is the sum of those to come.
+        change = jnp.where(old.run.count == 0, jnp.inf, jnp.abs(mean - old.mean))
+        ratio = jnp.where(jnp.isfinite(old.change), change / old.change, 1)
+        ratio = jnp.clip(jnp.nan_to_num(ratio, nan=1), 0.2, 0.8)
+        size, rounding = jnp.sum(shares * sizes), jnp.sum(shares * moved)
+        unseen = ~jnp.isfinite(change) | ((size == 0) & (run.count < 128) & ~jnp.any(exact != 0))
+        quadrature = jnp.where(unseen, jnp.inf, change * ratio / (1 - ratio))
+        quadrature = jnp.where(jnp.any(unfinished), quadrature, 0)
+        sampling = jnp.hypot(sampling, rounding / 4)
+        return State(
+            run, values, weights, mean, change, sampling, quadrature, size, jnp.any(undefined)
+        )
+
+    def is_open(state: State) -> Array:
+        deep_enough = state.quadrature <= allowed(state)
+        return needed & ~deep_enough & ~state.undefined & (state.run.count < steps)
+
+    zero, empty = jnp.zeros_like(tol), jnp.zeros((probes.shape[1], steps), tol.dtype)
+    first = State(
+        recurrence.begin(probes),
+        empty,
+        empty,
+        0 * exact[0],
+        zero,
+        zero,
+        zero + jnp.inf,
+        zero,
+        zero != 0,
+    )
+    end = repeat(is_open, deepen, first)
+    values = jnp.where(end.weights > 0, end.values, end.values[0, 0])
+    rounding = 2 * recurrence.eps * (rest * end.size + jnp.sum(jnp.abs(exact)))
+    parts = rest * end.sampling, rest * end.quadrature, dominant.bias, rounding
+    return Sampled(
+        jnp.append(jnp.where(dominant.taken, dominant.values, values[0, 0]), values),
+        jnp.append(dominant.taken, rest * shares[:, None] * end.weights),
+        error=_norm(jnp.stack(parts)),
+        converged=end.quadrature <= allowed(end),
+        undefined=end.undefined,
+        dominant=dominant,
+        recurrence=recurrence,
+        run=end.run,
+        probes=probes * jnp.sqrt(rest * reciprocal(jnp.sum(end.run.lengths**2))),
+        slope_tol=jnp.clip(_SLOPE_SLACK * end.sampling * reciprocal(end.size), tol, _LOOSEST_SLOPE),
+    )
+
+
+def trial_vectors(sampled: Sampled) -> Array:
+    """S, such that S Sᴴ is the identity on average."""
+    return jnp.hstack([sampled.dominant.rows.T, sampled.probes])
+
+
+def slope_vectors(sampled: Sampled, f: Heights) -> Array:
+    """conj(f′)(A) S. The tangent of the trace is the sum of their products with dA S."""
+    recurrence, dominant = sampled.recurrence, sampled.dominant
+    slope = dataclasses.replace(f, derived=True)
+    run, found = converge(recurrence, sampled.run, slope, sampled.slope_tol, ~sampled.undefined)
+    lengths = jnp.sqrt(column_dots(sampled.probes, sampled.probes))
+    # Short of `_LOOSEST_SLOPE` the bound is still far above the error, and the probes' noise.
+    failed = found.undefined | ~(found.excess * sampled.slope_tol < 1)
+    run = run._replace(lengths=jnp.where(failed, jnp.nan, lengths))
+    rest = applied(recurrence, run, found.coefficients.conj()[..., None])[..., 0]
+    return jnp.hstack([dominant.rows.T * finite(slope(dominant.values)).conj(), rest])
+
+
+def linear_trace(a: Operator, settings: Settings, count: int) -> tuple[Array, Array]:
+    """The trace of any square A, and its error. Whatever the basis Q is, it has no bias:
+
+    tr A = tr Qᴴ A Q + E zᴴ P A P z, with P = I − Q Qᴴ
+    """
+    n, fixed = a.shape[0], lax.stop_gradient(a)
+    probes, basis = jnp.split(signs(settings, n, count + _LINEAR_RANK, a.dtype), [count], axis=1)
+    basis = lax.fori_loop(
+        0, 2, lambda _, x: orthonormalize(fixed.matmul(x), settings.seed(4)), basis
+    )
+    block = jnp.hstack([basis, project_out(basis, probes)])
+    sums = column_sums(block.conj() * a.matmul(block))
+    exact, means = jnp.split(sums / column_dots(block, block), [_LINEAR_RANK])
+    mean, error = _pooled(means, _shares(block[:, _LINEAR_RANK:]))
+    rest = n - _LINEAR_RANK
+    rounding = 2 * epsilon(a.dtype) * (jnp.sum(jnp.abs(exact)) + rest * jnp.abs(mean))
+    return jnp.sum(exact) + rest * mean, lax.stop_gradient(rest * error + rounding)

@@ -1,0 +1,69 @@
+"""Ways to the polar factor: from all triplets, or on an accelerator from products alone."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdecomp._jax.control import when
+from jaxdecomp._jax.platform import on_cpu
+from jaxdecomp._kernels.determinant import orientation
+from jaxdecomp._kernels.full import full_eigh
+from jaxdecomp._kernels.products import adjoint, inner, is_orthonormal, matmul
+from jaxdecomp._kernels.scaling import epsilon, reciprocal
+from jaxdecomp._kernels.svd import JACOBI_SVD
+from jaxdecomp._problems.base import Problem
+from jaxdecomp._problems.polar import Factors
+from jaxdecomp._rounding import MAX_FLOOR, NULL
+from jaxdecomp._solvers.base import Solver
+
+# Newton–Schulz steps reach singular values down to this share of the largest.
+_REACH = 1e-3
+
+
+def polar_factors(solver: Solver, proper: bool, problem: Problem) -> tuple[Factors, Array]:
+    """The factors of the problem's operator, and whether they are accurate."""
+    if on_cpu() or proper or problem.k <= JACOBI_SVD[1]:
+        return _by_triplets(solver, proper, problem)
+    factors, converged = _by_products(problem.operator.entries())
+    needed = problem.usable & ~converged
+    return when(needed, lambda: _by_triplets(solver, proper, problem), (factors, converged))
+
+
+def _by_triplets(solver: Solver, proper: bool, problem: Problem) -> tuple[Factors, Array]:
+    pairs = solver.solve(problem)
+    (right, left), resolved = pairs.vectors, pairs.values > NULL * pairs.errors
+    signs = resolved.astype(pairs.values.dtype)
+    if proper:
+        is_last = jnp.arange(problem.k) == problem.k - 1
+        signs = jnp.where(is_last, orientation(matmul(left, adjoint(right))), 1)
+    factor = matmul(left, signs[:, None] * adjoint(right))
+    return Factors(
+        factor, right, jnp.where(resolved, signs * pairs.values, 0), pairs.errors
+    ), pairs.converged
+
+
+def _gains(eps: float) -> list[float]:
+    """Scales for x ← x (3 − x²) / 2 that fold [least, 1] onto the narrowest interval below 1.
+
+    See Chen and Chow, "A stable scaling of Newton–Schulz" (2014). The fold is held short of zero,
+    or it would cost the largest values their accuracy.
+    """
+    least, gains = _REACH, []
+    while 1 - least > eps:
+        gain = min((3 / (1 + least + least**2)) ** 0.5, 1.65)
+        least = gain * least * (3 - (gain * least) ** 2) / 2
+        gains.append(gain)
+    return gains
+
+
+def _by_products(matrix: Array) -> tuple[Factors, Array]:
+    """Only a derivative needs the eigenpairs of H. Without one, XLA drops that library call."""
+    gram, eps = inner(matrix, matrix), epsilon(matrix.dtype)
+    square, identity = matmul(gram, gram), jnp.eye(len(gram), dtype=gram.dtype)
+    bound = jnp.linalg.norm(square) ** 0.25  # (Σ σ⁸)^(1/8) ≥ σ₁
+
+    def step(x: Array, gain: Array) -> tuple[Array, None]:
+        return matmul(x, gain / 2 * (3 * identity - gain**2 * inner(x, x))), None
+
+    factor, _ = lax.scan(step, matrix * reciprocal(bound), jnp.array(_gains(eps), bound.dtype))
+    values, vectors = full_eigh(inner(factor, matrix))
+    return Factors(factor, vectors, values, 0 * values), is_orthonormal(factor, MAX_FLOOR)

@@ -1,0 +1,207 @@
+"""f(A) x, and applying an operator."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse
+import scipy.sparse.linalg
+from helpers import (
+    central_difference,
+    compilations,
+    gaussian,
+    hermitian,
+    kernel,
+    pairing,
+    path_laplacian,
+    relative_error,
+    with_eigenvalues,
+)
+from jax.experimental.sparse import BCOO
+
+import jaxdecomp as jd
+
+N = 200
+
+
+def exact(a, f, x):
+    values, vectors = np.linalg.eigh(hermitian(np.asarray(a, np.result_type(a, float))))
+    return (vectors * f(values)) @ (vectors.conj().T @ x)
+
+
+def test_inverse_roots_of_hard_matrices(dtype):
+    even, units = with_eigenvalues(np.linspace(1, 3, N), dtype), np.where(np.arange(N) == 5, 1e4, 1)
+    x, tol = gaussian(N, dtype, seed=1), 1e-5 if dtype == np.float32 else 1e-10
+    cases = {
+        "even": (even, 1),
+        "tiny": (even * 1e-25, 1),
+        "huge": (even * 1e25, 1),
+        "shifted": (even + 1e4 * np.eye(N), 1),
+        "identity": (np.eye(N), 1),
+        "tied": (with_eigenvalues(np.arange(N) % 3 + 1.0, dtype), 1),
+        "steep": (with_eigenvalues(np.logspace(-2, 0, N), dtype), 1),
+        "kernel": (kernel(N, 0.2, 1e-2), 10),  # rounding the entries alone costs this much
+    }
+    if dtype == np.float32:
+        cases["graded"] = even * units * units[:, None], 1
+    for name, (a, slack) in cases.items():
+        a = a.astype(dtype)
+        found = jd.funm(a, jax.lax.rsqrt, x)
+        assert relative_error(found, exact(a, lambda w: w**-0.5, x)) < slack * tol, name
+    assert not jd.funm(even, jax.lax.rsqrt, 0 * x).any()
+
+
+def test_functions_that_could_hide_from_the_first_nodes():
+    values = np.concatenate([np.linspace(-1, -0.2, N // 2), np.linspace(0.2, 1, N // 2)])
+    a, x = with_eigenvalues(values, np.float32), gaussian(N, np.float32)
+
+    def bump(w, floor, centre, width, step, xp=jnp):
+        return floor + xp.exp(-(((w - centre) / width) ** 2)) + step * (w > 0)
+
+    for shape in [(1.0, 0.61, 0.005, 0.0), (0.0, 0.61, 0.005, 0.0), (0.0, 9.0, 0.1, 1.0)]:
+        found = jd.funm(a, lambda w, shape=shape: bump(w, *shape), x)
+        assert relative_error(found, exact(a, lambda w, s=shape: bump(w, *s, np), x)) < 1e-4
+
+
+def test_time_evolution_matches_scipy_past_the_kept_vectors():
+    n = 3000
+    a = path_laplacian(n) + scipy.sparse.diags_array(np.linspace(-1, 1, n) ** 2)
+    x = gaussian((n, 2), np.complex64)
+    for time in (1.0, 150.0):
+        found = jd.funm(a.astype(np.float32), lambda w, t=time: jnp.exp(-1j * t * w), x)
+        expected = scipy.sparse.linalg.expm_multiply(-1j * time * a, x.astype(complex))
+        assert relative_error(found, expected) < 1e-5 + 1e-6 * time
+
+
+def test_a_root_of_a_singular_matrix():
+    a, x = path_laplacian(N).toarray().astype(np.float32), gaussian(N, np.float32)
+    expected = exact(a, lambda w: np.sqrt(np.abs(w)), x)
+    assert relative_error(jd.funm(a, jnp.sqrt, x), expected) < 1e-4
+
+
+@pytest.mark.parametrize("kind", [float, complex])
+def test_derivatives_in_every_argument(kind, x64):
+    n = 150
+    directions = hermitian(gaussian((n, n), kind, 1)) / n, 0.3, gaussian(n, kind, 2)
+    weight = gaussian(n, complex, 3)
+
+    def loss(funm, xp, a, t, x):
+        return xp.sum(weight * funm(a, lambda w: xp.exp((0.1 - 1j) * t * w), x)).real
+
+    ours = lambda *point: loss(jd.funm, jnp, *point)  # noqa: E731
+    gradient = jax.jit(jax.grad(ours, (0, 1, 2)))
+    forward = jax.jit(lambda point: jax.jvp(ours, point, directions)[1])
+    spread, x = with_eigenvalues(np.linspace(-1, 1, n), kind), gaussian(n, kind)
+    # The last two end after one step, and their derivatives need more.
+    for point in [
+        (spread, 50.0, x),
+        (np.eye(n, dtype=kind), 2.0, x),
+        (spread, 2.0, np.linalg.eigh(spread)[1][:, 3]),
+    ]:
+
+        def along(s, point=point):
+            return loss(exact, np, *(p + s * d for p, d in zip(point, directions, strict=True)))
+
+        slope = central_difference(along, 0, 1, 1e-5)
+        assert sum(map(pairing, gradient(*point), directions)) == pytest.approx(slope, rel=1e-6)
+        assert forward(point) == pytest.approx(slope, rel=1e-6)
+
+
+@pytest.mark.parametrize("n", [150, pytest.param(2500, marks=pytest.mark.slow)])
+def test_second_derivatives(n, x64):
+    field, x = np.linspace(1, 2, n), gaussian(n)
+
+    def loss(p, funm=jd.funm):
+        a = jd.operator(lambda v: p[0] ** 2 * field * v + (jnp.roll(v, 1) + jnp.roll(v, -1)) / 4, n)
+        return jnp.sum(field * jd.funm(a, lambda w: w ** -p[1], x + p[2] * field))
+
+    point, gradient = np.array([1.0, 0.5, 0.2]), jax.jit(jax.grad(loss))
+    expected = [central_difference(gradient, point, e, 1e-4) for e in np.eye(3)]
+    assert relative_error(jax.jit(jax.jacfwd(gradient))(point), expected) < 1e-6
+
+
+def test_a_long_run_has_a_gradient_in_memory_that_does_not_grow():
+    n = 20_000
+    x, laplacian = (
+        gaussian(n, np.float32),
+        BCOO.from_scipy_sparse(path_laplacian(n).astype(np.float32)),
+    )
+
+    def loss(scale, steps=None):
+        a = BCOO((scale * laplacian.data, laplacian.indices), shape=(n, n))
+        return x @ jd.funm(a, lambda w: 1 / (w + 1e-3), x, max_iter=steps)
+
+    gradient = jax.jit(jax.grad(loss), static_argnums=1)
+    short, long = (gradient.lower(1.0, steps).compile() for steps in (400, 800))
+    grown = long.memory_analysis().temp_size_in_bytes - short.memory_analysis().temp_size_in_bytes
+    assert grown < 4 * n * 400 / 4
+    y = scipy.sparse.linalg.spsolve(path_laplacian(n) + 1e-3 * scipy.sparse.eye_array(n), x)
+    assert long(1.0) == pytest.approx(-y @ (path_laplacian(n) @ y), rel=1e-3)
+
+
+def test_batches_blocks_and_pytrees():
+    a, x = hermitian(gaussian((2, 5, 5), np.float32)), gaussian((2, 5, 3), np.float32)
+    expected = np.stack([exact(a[i], np.exp, x[i]) for i in range(2)])
+    assert relative_error(jd.funm(a, jnp.exp, x), expected) < 1e-5
+    assert relative_error(jd.funm(a, jnp.exp, x[..., 0]), expected[..., 0]) < 1e-5
+    assert relative_error(jd.funm(a, jnp.exp, x[0])[0], expected[0]) < 1e-5
+    assert relative_error(jd.funm(a[0], jnp.exp, x)[0], expected[0]) < 1e-5
+
+    params = {"w": jnp.linspace(1, 2, 300).reshape(100, 3), "b": jnp.array(2.0)}
+    hessian = jd.hessian_operator(lambda p: sum(jnp.sum(x**3) / 6 for x in p.values()), params)
+    step = jd.funm(hessian, lambda w: 1 / w, params)
+    assert step["w"].shape == (100, 3) and all(np.allclose(x, 1, 1e-4) for x in step.values())
+
+
+def test_failure_is_loud_and_members_stand_alone():
+    good, x = with_eigenvalues(np.linspace(1, 2, N), np.float32), gaussian(N, np.float32)
+    batch = np.stack([good, np.triu(good), -good, good * np.nan]).astype(np.float32)
+    found = jax.jit(lambda a: jd.funm(a, jax.lax.rsqrt, x))(batch)
+    assert relative_error(found[0], exact(good, lambda w: w**-0.5, x)) < 1e-5
+    assert np.isnan(found[1:]).all()
+    for a, words in zip(batch[1:], ["not Hermitian", "f is NaN", "holds NaN"], strict=True):
+        with pytest.raises(ValueError, match=words):
+            jd.funm(a, jax.lax.rsqrt, x)
+    with pytest.raises(jd.ConvergenceError, match="max_iter") as raised:
+        jd.funm(good, jax.lax.rsqrt, x, max_iter=3)
+    assert relative_error(raised.value.result, found[0]) < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("f", "x", "words"),
+    [
+        (lambda w: w / w.sum(), np.ones(3), "whole spectrum"),
+        (jnp.diff, np.ones(3), "each value"),
+        (jnp.exp, np.ones(4), r"shape \[3\]"),
+        (jnp.exp, np.full(3, np.nan), "NaN"),
+    ],
+)
+def test_misuse(f, x, words):
+    with pytest.raises(ValueError, match=words):
+        jd.funm(np.eye(3), f, x)
+
+
+def test_a_new_closure_does_not_compile_again():
+    heat = lambda t: jd.funm(np.eye(3), lambda w: jnp.exp(-t * w), np.ones(3))  # noqa: E731
+    heat(1.0)
+    with compilations() as compiled:
+        assert np.allclose(heat(2.0), np.exp(-2))
+    assert not compiled
+
+
+def test_an_operator_can_be_applied_and_transposed():
+    a, x, y = (gaussian(shape, np.complex64, i) for i, shape in enumerate([(4, 6), (6, 2), 4]))
+    op = jd.operator(lambda v: {"y": a @ v.ravel()}, np.zeros((2, 3), np.complex64))
+    assert relative_error((op @ x.reshape(2, 3, 2))["y"], a @ x) < 1e-6
+    assert relative_error(op @ x[:, 0], a @ x[:, 0]) < 1e-6
+    assert relative_error(op.T @ {"y": y}, (a.T @ y).reshape(2, 3)) < 1e-6
+    assert relative_error(op.H @ y, a.conj().T @ y) < 1e-6
+    assert relative_error(op.H.T @ x, a.conj() @ x) < 1e-6
+    assert op.T.T is op and op.H.shape == (6, 4)
+    assert relative_error(jd.svd(op.T).reconstruct(), a.T) < 1e-5
+
+    real = jd.operator(lambda v: a.real @ v, 6)
+    assert relative_error(real @ x, a.real @ x) < 1e-6
+    assert jax.grad(lambda t: jnp.sum(jd.operator(lambda v: t * v, 3).T @ np.ones(3)))(2.0) == 3
+    with pytest.raises(TypeError, match="compose"):
+        real.T @ real
