@@ -100,7 +100,7 @@ def time_peers(row: Row, ours: float) -> dict[str, float]:
         for setting, call in ladder:
             first, output = timed(call)
             if row.error(output) <= bound:
-                label = f"{name}, {setting}" if setting else name
+                label = f"{name.strip()}, {setting}" if setting else name
                 hopeless = first > 3 + 3 * min(found.values(), default=np.inf) + ours
                 found[label] = timed(call)[0] if hopeless else _at_best_threads(call)
                 return f"{label:44}{1e3 * found[label]:10.2f} ms"

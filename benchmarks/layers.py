@@ -46,9 +46,9 @@ def _of_eigh(a, f, k=None):
 def _polar(draw: Draw, a: np.ndarray, what: str) -> Row:
     return _row(
         draw,
-        f"polar factor, {what}{label(a.shape)}",
+        f"`polar`, {what}{label(a.shape)}",
         a,
-        lambda a: jd.svd(a).reconstruct(jnp.ones_like),
+        jd.polar,
         lambda a: _product(plain_svd(a), jnp.ones_like),
     )
 

@@ -18,7 +18,7 @@ from jaxdecomp._pca.moments import Moments, moments
 from jaxdecomp._pca.result import PCAResult
 from jaxdecomp._pca.whitening import whiten
 from jaxdecomp._quadrature import LanczosResult, SpectralDensity, lanczos, spectral_density
-from jaxdecomp._results import EighResult, SVDResult
+from jaxdecomp._results import EighResult, SVDResult, SVDWithin
 from jaxdecomp._status import Status
 
 __all__ = [
@@ -31,6 +31,7 @@ __all__ = [
     "Operator",
     "PCAResult",
     "SVDResult",
+    "SVDWithin",
     "SpectralDensity",
     "Status",
     "eigh",

@@ -4,12 +4,13 @@ Beside the pairs, each holds its subspace and core. Their vectors are the same u
 derivatives at ties, so `reconstruct` is built from them.
 """
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxdecomp._failure import Info, brief
 from jaxdecomp._jax.manual import varying_axes
@@ -178,10 +179,73 @@ class SVDResult(_Unpacks):
         return _singular_product(factors, _traced(f, self._errors))
 
 
+@pytree
+class SVDWithin(SVDResult):
+    """An `SVDResult` from `svd(a, error=...)`. Its triplets from `rank` on are zero.
+
+    Attributes:
+        rank: `(...)`, how many triplets are kept.
+        error: `(...)`, ‖A − Aᵣ‖ / ‖A‖ in the Frobenius norm. It is above what was asked only if a
+            cap `k` is too small, or by rounding.
+
+    >>> result = jd.svd(jnp.diag(jnp.array([4.0, 3.0, 0.0])), 3, error=0.7)
+    >>> result.S.tolist(), int(result.rank), round(float(result.error), 3)
+    ([4.0, 0.0, 0.0], 1, 0.6)
+    """
+
+    rank: Array
+    error: Array
+
+    @classmethod
+    def cut(cls, whole: SVDResult, rank: Array, error: Array) -> "SVDWithin":
+        """For one member. The subspace stays whole, since the derivative needs what is cut."""
+        kept = jnp.arange(len(whole.S)) < rank
+        u, s = jax.tree.map(lambda x: jnp.where(kept, x, 0), (whole.U, whole.S))
+        vh = jax.tree.map(lambda x: jnp.where(kept, x.T, 0).T, whole.Vh)
+        return cls(**(vars(whole) | {"U": u, "S": s, "Vh": vh}), rank=rank, error=error)
+
+    def reconstruct(self, f: Callable[[Array], Array] | None = None) -> Array:
+        factors = self._left, self._core, self._right, self._spill, self._errors
+        return _singular_product(factors, _traced(f or (lambda s: s), self._errors), self.rank)
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, rank={brief(self.rank)}, error={brief(self.error)})"
+
+
 @compiled
-def _singular_product(factors: tuple[Any, ...], f: Program | None) -> Array:
-    def member(left: Array, core: Array, right: Array, spill: Array | None, errors: Array) -> Array:
-        curve = None if f is None else _curve(f, core, errors)
+def trimmed(result: SVDWithin, *, k: int) -> SVDWithin:
+    """The first k triplets, without the derivative."""
+    columns = {name: getattr(result, name) for name in ("U", "S", "_left", "_right", "_errors")}
+    return dataclasses.replace(
+        result,
+        **jax.tree.map(lambda x: x[..., :k], columns),
+        Vh=jax.tree.map(lambda x: lax.slice_in_dim(x, 0, k, axis=result.rank.ndim), result.Vh),
+        info=dataclasses.replace(result.info, residuals=result.info.residuals[..., :k]),
+        _core=result._core[..., :k, :k],
+        _spill=None,
+    )
+
+
+def _below(f: Program, rank: Array, x: Array) -> Array:
+    kept = jnp.arange(len(x)) < rank
+    return jnp.where(kept, f([jnp.where(kept, x, 0)])[0], 0)
+
+
+@compiled
+def _singular_product(
+    factors: tuple[Any, ...], f: Program | None, rank: Array | None = None
+) -> Array:
+    def member(
+        left: Array,
+        core: Array,
+        right: Array,
+        spill: Array | None,
+        errors: Array,
+        rank: Array | None,
+    ) -> Array:
+        curve = None if f is None or not errors.size else _curve(f, core, errors)
+        if curve is not None and rank is not None:
+            curve = curve._replace(f=jax.tree_util.Partial(_below, f, rank))
         return two_sided_product(curve, (right, left), core, spill)
 
-    return over_batch(member, factors[1].shape[:-2])(*factors)
+    return over_batch(member, factors[1].shape[:-2])(*factors, rank)  # type: ignore[call-arg]

@@ -37,7 +37,7 @@ def sketch(problem: Singular, width: int, steps: int) -> tuple[Subspace, Info]:
 
     # The small problem is Aᴴ Q. Its entries are rounded sums, so its errors are those of A.
     unit = survey._replace(scale=jnp.ones_like(survey.scale))
-    small = Singular.pose(Dense(projected), problem.target, settings, None, True, known=unit)
+    small = Singular.pose(Dense(projected), problem.target, settings, None, True, survey=unit)
     pairs = deferred(Direct().solve, small)
     vectors = pairs.vectors[1], matmul(lax.stop_gradient(basis), pairs.vectors[0])
     rounding = problem.refined(problem.flat_rounding(), pairs.values, vectors, pairs.values)

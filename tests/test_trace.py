@@ -65,9 +65,9 @@ def test_gaussian_process_kernels_in_float32(hold):
 
     for point in np.log([[0.2, 1e-4], [0.1, 1e-2], [1.0, 1e-4]]):
         (value, error), gradient = ours(point.astype(np.float32))
-        assert abs(value - exact(point)) < 3 * error < 1e-3 * abs(value)
+        assert abs(value - exact(point)) < 3 * error < 2e-3 * abs(value)
         expected = [central_difference(exact, point, e) for e in np.eye(2)]
-        np.testing.assert_allclose(gradient, expected, rtol=0.02)
+        assert relative_error(gradient, expected) < 1e-2
 
 
 def test_small_matrices_are_exact_to_second_order(x64):

@@ -30,8 +30,7 @@ def make_settings(
     key: Array | None = None,
     dtype: DTypeLike | None = None,
 ) -> Settings:
-    if tol is not None and not _is_scalar(tol, jnp.floating, lambda x: 0 <= x < 1):
-        raise ValueError(f"tol must be a number from 0 to below 1, or None, but got {tol!r}")
+    check_share("tol", tol)
     if max_iter is not None and not _is_scalar(max_iter, jnp.integer, lambda x: x >= 1):
         raise ValueError(f"max_iter must be a positive integer or None, but got {max_iter!r}")
     if isinstance(max_iter, int):
@@ -42,6 +41,11 @@ def make_settings(
         place(DEFAULT_MAX_ITER if max_iter is None else max_iter, np.int32),
         place(_key_words(key), np.uint32),
     )
+
+
+def check_share(name: str, value: Any) -> None:
+    if value is not None and not _is_scalar(value, jnp.floating, lambda x: 0 <= x < 1):
+        raise ValueError(f"{name} must be a number from 0 to below 1, or None, but got {value!r}")
 
 
 def _is_scalar(value: Any, kind: type, in_range: Any) -> bool:

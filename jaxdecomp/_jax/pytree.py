@@ -14,7 +14,7 @@ def static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+@dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
 def pytree(cls: Class) -> Class:
     """Makes `cls` an immutable dataclass that crosses JAX's transformations."""
     dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)

@@ -31,8 +31,9 @@ def log_determinant(matrix: Array) -> tuple[Array, Array]:
     factor, eps = cholesky(fixed), epsilon(matrix.dtype)
     pivots = jnp.diagonal(factor).real
     # Each squared pivot is what remains of a diagonal entry, and has that entry's rounding error.
+    # On a kernel those errors share their sign.
     cancelled = eps * (jnp.sqrt(jnp.diagonal(fixed).real) / pivots) ** 2
-    error = 4 * jnp.linalg.norm(cancelled) + 2 * eps * jnp.sum(jnp.abs(jnp.log(pivots)))
+    error = jnp.sum(cancelled) + 2 * eps * jnp.sum(jnp.abs(jnp.log(pivots)))
     return _from_factor(matrix, factor) * jnp.where(jnp.max(cancelled) < 0.5, 1, jnp.nan).astype(
         pivots.dtype
     ), error

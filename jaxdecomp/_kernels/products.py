@@ -108,6 +108,11 @@ def project_out(basis: Array, block: Array, dual: Array | None = None) -> Array:
     return block - matmul(basis, inner(basis if dual is None else dual, block))
 
 
+def squared(a: Array) -> Array:
+    """|a|², entry by entry."""
+    return (a.conj() * a).real
+
+
 def column_dots(a: Array, b: Array) -> Array:
     """Re(aⱼᴴ bⱼ) for each column j."""
     return column_sums((a.conj() * b).real)

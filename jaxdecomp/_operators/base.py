@@ -4,13 +4,14 @@ import abc
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxdecomp._jax.control import batch_max, when
 from jaxdecomp._jax.pytree import pytree, static
-from jaxdecomp._kernels.products import adjoint, hermitian_part
+from jaxdecomp._kernels.products import adjoint, column_dots, hermitian_part
 
 Tree = TypeVar("Tree")
 
@@ -133,6 +134,11 @@ class Operator(abc.ABC):
         view = Scaled(self.prepared(), factor, flipped)
         return view.by_columns(view.rmatmul)
 
+    def squared_norm(self, factor: Array, flipped: bool) -> Array:
+        """The sum of the squared entries of that B."""
+        view = Scaled(self.prepared(), factor, flipped)
+        return jnp.sum(view.by_columns(lambda block: column_dots(block, block)[None]))
+
     def by_columns(self, reduce: Callable[[Array], Array]) -> Array:
         """`reduce` of the columns, a few at a time, joined along the last axis."""
         width = self.shape[1]
@@ -141,7 +147,7 @@ class Operator(abc.ABC):
             picks = jnp.arange(width)[:, None] == first + jnp.arange(_COLUMNS_AT_ONCE)
             return reduce(self.matmul(picks.astype(self.dtype)))
 
-        parts = lax.map(some, jnp.arange(0, width, _COLUMNS_AT_ONCE))
+        parts = lax.map(jax.checkpoint(some), jnp.arange(0, width, _COLUMNS_AT_ONCE))
         return jnp.moveaxis(parts, 0, 1).reshape(parts.shape[1], -1)[:, :width]
 
     def entries(self) -> Array:

@@ -13,7 +13,7 @@ from jaxdecomp._jax.control import batch_max
 from jaxdecomp._jax.platform import by_platform, on_cpu
 from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._jax.rules import with_tangent
-from jaxdecomp._kernels.products import adjoint, from_rows, inner, matmul
+from jaxdecomp._kernels.products import adjoint, from_rows, inner, matmul, squared
 from jaxdecomp._operators.base import Operator, Scaled
 
 _SLAB_LENGTH = 2048
@@ -90,6 +90,9 @@ class Dense(Operator):
     def map_entries(self, f: Callable[[Array, Array, Array], Array]) -> "Dense":
         rows, columns = jnp.indices(self.shape, jnp.int32, sparse=True)
         return Dense(f(rows, columns, self.entries()), spread=self.spread)
+
+    def squared_norm(self, factor: Array, flipped: bool) -> Array:
+        return jnp.sum(squared(self.entries() * factor))
 
     def gram(self, factor: Array, flipped: bool) -> Array:
         view = Scaled(self, factor, flipped)

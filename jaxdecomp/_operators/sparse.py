@@ -14,6 +14,7 @@ from jaxdecomp._jax.control import batch_max
 from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._jax.rules import Along, with_tangent
+from jaxdecomp._kernels.products import squared
 from jaxdecomp._operators.base import Operator
 
 # An accelerator keeps the last axis apart, or it would cut that up again in each product.
@@ -93,6 +94,9 @@ class Sparse(Operator):
         last = jnp.full(self.size[0], -1, position.dtype).at[self.rows].max(on_diagonal)
         data = self.data - jnp.where(self.at_rows(last) == position, shift, 0).astype(self.dtype)
         return dataclasses.replace(self, data=data)
+
+    def squared_norm(self, factor: Array, flipped: bool) -> Array:
+        return jnp.sum(squared(self.without_duplicates()[0].data * factor))
 
     def map_entries(self, f: Callable[[Array, Array, Array], Array]) -> "Sparse":
         return dataclasses.replace(self, data=f(self.rows, self.columns, self.data))
@@ -238,3 +242,6 @@ class _Packed(Operator):
 
     def entries(self) -> Array:
         return self.source.entries()
+
+    def squared_norm(self, factor: Array, flipped: bool) -> Array:
+        return self.source.squared_norm(factor, flipped)

@@ -15,13 +15,14 @@ def as_block(operator: Operator, x: Any) -> tuple[Array, Callable[[Array], Any]]
     """`x` as (..., n, b), and the function that gives its images the form that `x` had."""
     n, batch = operator.shape[1], operator.batch_shape
     model = jax.eval_shape(lambda: operator.unflatten(jnp.zeros((n, 1)), 1))
+    structure: Any = jax.tree.structure(model)
     shapes = [leaf.shape[:-1] for leaf in jax.tree.leaves(model)]
 
     def as_vector(block: Array) -> Any:
         return jax.tree.map(lambda y: jnp.squeeze(y, -1), operator.unflatten(block, 0))
 
     is_array = isinstance(model, jax.ShapeDtypeStruct)
-    if is_array or jax.tree.structure(x) == jax.tree.structure(model):
+    if is_array or structure == jax.tree.structure(x):
         x = as_array(x) if is_array else jax.tree.map(as_array, x)
         given = [leaf.shape for leaf in jax.tree.leaves(x)]
         if given == shapes or (batch and given == [(*batch, n)]):
@@ -33,7 +34,7 @@ def as_block(operator: Operator, x: Any) -> tuple[Array, Callable[[Array], Any]]
             return jnp.expand_dims(as_array(x), -1), lambda block: jnp.squeeze(block, -1)
         if x.shape[-2:-1] == (n,) and (not batch or x.shape[:-2] == batch):
             return as_array(x), lambda block: block
-    wanted = jax.tree.unflatten(jax.tree.structure(model), [list(shape) for shape in shapes])
+    wanted = jax.tree.unflatten(structure, [list(shape) for shape in shapes])
     raise ValueError(
         f"x must have shape {wanted}, with or without a last axis of columns"
         f"{f' or the batch axes {batch}' if batch else ''}; "

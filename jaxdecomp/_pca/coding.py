@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdecomp._jax.transforms import compiled, over_batch
-from jaxdecomp._kernels.products import adjoint, matmul
+from jaxdecomp._kernels.products import adjoint, matmul, squared
 from jaxdecomp._operators.centred import Centred
 from jaxdecomp._operators.convert import as_array, as_numbers
 from jaxdecomp._operators.dense import Dense
@@ -94,9 +94,6 @@ def _inverse_transform(model: Coding, scores: Any) -> Array:
 
 @compiled
 def _reconstruction_error(model: Coding, data: Data, weights: Array | None) -> Array:
-    def square(z: Array) -> Array:
-        return (z.conj() * z).real
-
     def member(model: Coding, rows: tuple[Data, Array | None]) -> Array:
         data, weights = rows
         w = jnp.ones(data.operator.shape[0], model.scale.dtype) if weights is None else weights
@@ -104,8 +101,8 @@ def _reconstruction_error(model: Coding, data: Data, weights: Array | None) -> A
         scores = centred.matmul(model.encoder)
         if isinstance(centred, Dense):
             errors = centred.entries() - matmul(scores, adjoint(model.encoder))
-            return jnp.sum(w[:, None] * square(errors))
-        total = jnp.sum(centred.column_sums(w[:, None], square))
-        return jnp.maximum(total - jnp.sum(w[:, None] * square(scores)), 0)
+            return jnp.sum(w[:, None] * squared(errors))
+        total = jnp.sum(centred.column_sums(w[:, None], squared))
+        return jnp.maximum(total - jnp.sum(w[:, None] * squared(scores)), 0)
 
     return _paired(member, model, (data, weights), data.operator.batch_shape)

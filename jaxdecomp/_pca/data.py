@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.experimental.sparse import JAXSparse
 
 from jaxdecomp._jax.control import select
+from jaxdecomp._kernels.products import squared
 from jaxdecomp._kernels.scaling import epsilon, power_of_two, reciprocal, root
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.centred import Centred, CentredDense, CentredImplicitly, Elementwise
@@ -158,7 +159,7 @@ def summarize(data: Data, weights: Array | None, center: bool) -> Summary:
     centred = dataclasses.replace(
         centred, offset=centred.offset + offset, column=(1 / unit).astype(dtype)
     )
-    variance = average(centred, lambda z: (z.conj() * z).real)
+    variance = average(centred, squared)
     mean, mean_low = split_sum(origin, origin_low + offset)
     return Summary(
         deviations=dataclasses.replace(centred, row=root(w * per_weight).astype(dtype)),

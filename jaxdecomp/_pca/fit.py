@@ -6,7 +6,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -15,7 +14,7 @@ from jax.typing import ArrayLike
 
 from jaxdecomp._api.options import check_k, check_method, make_settings, start_from_rows, use_of
 from jaxdecomp._failure import Info, rescaled
-from jaxdecomp._jax.transforms import compiled, is_traced, over_batch
+from jaxdecomp._jax.transforms import beside, compiled, is_traced, over_batch
 from jaxdecomp._kernels.products import adjoint, column_norms, inner, matmul, real_diagonal
 from jaxdecomp._kernels.scaling import power_of_two, reciprocal, root
 from jaxdecomp._operators.base import Operator
@@ -25,19 +24,18 @@ from jaxdecomp._operators.survey import Survey
 from jaxdecomp._pca.data import Data, Summary, as_data, as_weights, bessel, length, summarize
 from jaxdecomp._pca.moments import Moments
 from jaxdecomp._pca.names import column_order, names_of
-from jaxdecomp._pca.result import PCAResult
+from jaxdecomp._pca.result import PCAResult, first_components
 from jaxdecomp._pipeline import decompose, reads_entries, run
 from jaxdecomp._problems.base import Problem, Settings, Target
 from jaxdecomp._problems.hermitian import Hermitian
 from jaxdecomp._problems.singular import Singular
+from jaxdecomp._rank import Found, Ranking, host_maximum
 from jaxdecomp._rounding import CONSTANT, NULL, NULL_IN_DATA
 from jaxdecomp._solvers.base import Solver
 from jaxdecomp._solvers.choose import choose
 from jaxdecomp._status import first_fault
 from jaxdecomp._subspace.matrix_function import Curve, hermitian_function
 from jaxdecomp._subspace.subspace import Subspace
-
-_FIRST_GUESS_AT_K = 64
 
 
 class Recipe(NamedTuple):
@@ -106,18 +104,22 @@ def pca(
         check_rows(operator)
     settings = make_settings(operator, tol, max_iter, key)
 
-    def fit_with(count: int | None) -> PCAResult:
-        target = Target(check_k(count, operator.shape))
-        solver = choose(
-            kind, operator, target, method, start=use_of(init, max_iter, strict), left_wanted=False
-        )
-        program = partial(fit, target=target, recipe=recipe)
-        model = run(program, source, rows, settings, solver=solver, strict=strict)
+    use = use_of(init, max_iter, strict)
+
+    def solver_for(count: int) -> Solver:
+        return choose(kind, operator, Target(count), method, start=use, left_wanted=False)
+
+    def fit_with(count: int, solver: Solver, found: Found | None = None) -> PCAResult:
+        program = partial(fit, target=Target(count), recipe=recipe)
+        model = run(program, source, rows, settings, found, solver=solver, strict=strict)
         return dataclasses.replace(model, feature_names=names)
 
     if isinstance(k, numbers.Real) and not isinstance(k, numbers.Integral):
-        return _fit_share(fit_with, float(k), min(operator.shape))
-    return fit_with(k)  # type: ignore[arg-type]
+        check_k(None, operator.shape)
+        pose = None if isinstance(x, Moments) else _Deviations(recipe)
+        return _fit_share(Ranking(operator, source, pose, settings, solver_for), fit_with, float(k))
+    count = check_k(k, operator.shape)
+    return fit_with(count, solver_for(count))
 
 
 def check_rows(operator: Operator) -> None:
@@ -128,24 +130,46 @@ def check_rows(operator: Operator) -> None:
         )
 
 
-def _fit_share(fit_with: Callable[[int], PCAResult], share: float, most: int) -> PCAResult:
+def _fit_share(ranking: Ranking, fit_with: Callable[..., PCAResult], share: float) -> PCAResult:
     """The fewest components that explain more than `share` of the variance, in every member."""
     if not 0 < share < 1:
         raise ValueError(f"a float k is a share of the variance, between 0 and 1; got {share}")
-    count = min(_FIRST_GUESS_AT_K, most)
-    while True:
-        ratios = fit_with(count).explained_variance_ratio
-        if is_traced(ratios):
-            raise TypeError(
-                "a float k makes the result's shape depend on the data, which jit, vmap and grad "
-                "do not allow; find the number of components outside them, and pass that integer"
-            )
-        explained = np.cumsum(jax.device_get(ratios), axis=-1, dtype=np.float64)
-        short = (explained <= share) & (explained > 0)
-        needed = int(short.sum(axis=-1).max(initial=0)) + 1
-        if needed <= count or count == most:
-            return fit_with(min(needed, most))
-        count = min(4 * count, most)
+    if is_traced(ranking.source):
+        raise TypeError(
+            "a float k makes the result's shape depend on the data, which jit, vmap and grad "
+            "do not allow; find the number of components outside them, and pass that integer"
+        )
+
+    def with_count(*arguments: Any) -> tuple[PCAResult, int]:
+        model = fit_with(*arguments)
+        return model, host_maximum(
+            _count_above(model.explained_variance_ratio, beside(model, share, model.scale.dtype))
+        )
+
+    error = beside(ranking.source, (1 - share) ** 0.5, ranking.settings.tol.dtype)
+    model, count = ranking.fewest(error, with_count)
+    return model if count == model.components.shape[-2] else first_components(model, k=count)
+
+
+@compiled
+def _count_above(ratios: Array, share: Array) -> Array:
+    explained = jnp.cumsum(ratios, axis=-1)
+    return jnp.sum((explained <= share) & (explained > 0), axis=-1) + 1
+
+
+class _Deviations(NamedTuple):
+    """A `Pose`."""
+
+    recipe: Recipe
+
+    def __call__(
+        self, source: tuple[Data, Array | None], settings: Settings, target: Target
+    ) -> tuple[Singular, Array]:
+        summary = summarize(*source, self.recipe.center)
+        problem, scaling = pose_deviations(
+            summary, self.recipe.standardize, None, settings, target, False
+        )
+        return problem, scaling.total / problem.survey.scale**2
 
 
 class Scaling(NamedTuple):
@@ -181,24 +205,21 @@ def scaled_deviations(summary: Summary, standardize: bool) -> tuple[Centred, Sca
     return dataclasses.replace(deviations, row=row, column=column), scaling
 
 
-def decompose_deviations(
+def pose_deviations(
     summary: Summary,
     standardize: bool,
     start: Array | None,
     settings: Settings,
     target: Target,
-    solver: Solver,
-) -> tuple[Subspace, Info, Scaling]:
+    by_entries: bool,
+) -> tuple[Singular, Scaling]:
     operator, scaling = scaled_deviations(summary, standardize)
     one = jnp.ones_like(scaling.size)
     # Of an array, the summary has seen every entry already.
-    known = Survey(one, 0 * one, summary.status, 0) if operator.storage == "array" else None
-    problem = Singular.pose(
-        operator, target, settings, start, reads_entries(operator, solver), known
-    )
+    seen = Survey(one, 0 * one, summary.status, 0) if operator.storage == "array" else None
+    problem = Singular.pose(operator, target, settings, start, by_entries, seen)
     survey = problem.survey._replace(status=first_fault(summary.status, problem.survey.status))
-    problem = dataclasses.replace(problem, survey=survey, faint=summary.faint)
-    return *decompose(problem, solver), scaling
+    return dataclasses.replace(problem, survey=survey, faint=summary.faint), scaling
 
 
 def data_noise(resolution: Array, scaling: Scaling, vectors: Array) -> Array:
@@ -219,15 +240,22 @@ def _fit_data(
     source: tuple[Data, Array | None],
     rows: Any,
     settings: Settings,
+    found: Found | None,
     *,
     target: Target,
     solver: Solver,
     recipe: Recipe,
 ) -> PCAResult:
-    def member(data: Data, weights: Array | None, start: Array | None) -> PCAResult:
+    def member(
+        data: Data, weights: Array | None, start: Array | None, found: Found | None
+    ) -> PCAResult:
         summary = summarize(data, weights, recipe.center)
-        subspace, info, scaling = decompose_deviations(
-            summary, recipe.standardize, start, settings, target, solver
+        by_entries = reads_entries(summary.deviations, solver)
+        problem, scaling = pose_deviations(
+            summary, recipe.standardize, start, settings, target, by_entries
+        )
+        subspace, info = decompose(
+            dataclasses.replace(problem, known=found and found.pairs), solver
         )
         (deviations, (vectors, _)), core = subspace.pairs(start), subspace.unscaled()[0]
         floor = null_deviations(summary, scaling, subspace)
@@ -237,7 +265,7 @@ def _fit_data(
 
     operator = source[0].operator
     return over_batch(member, operator.batch_shape)(
-        *source, start_from_rows(operator, rows, target.k)
+        *source, start_from_rows(operator, rows, target.k), found
     )
 
 
@@ -246,6 +274,7 @@ def _fit_moments(
     source: Moments,
     rows: Any,
     settings: Settings,
+    found: Found | None,
     *,
     target: Target,
     solver: Solver,

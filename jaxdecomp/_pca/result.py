@@ -1,11 +1,13 @@
 """A fitted PCA."""
 
+import dataclasses
 from typing import Any
 
 from jax import Array
 
 from jaxdecomp._failure import Info, brief
 from jaxdecomp._jax.pytree import pytree, static
+from jaxdecomp._jax.transforms import compiled
 from jaxdecomp._pca.coding import Coding
 from jaxdecomp._pca.names import Names, with_columns
 
@@ -84,3 +86,20 @@ class PCAResult:
             f"explained_variance_ratio={brief(self.explained_variance_ratio)}, "
             f"converged={brief(self.info.converged)})"
         )
+
+
+@compiled
+def first_components(model: PCAResult, *, k: int) -> PCAResult:
+    columns = (
+        "explained_variance",
+        "explained_variance_ratio",
+        "singular_values",
+        "_encoder",
+        "_basis",
+    )
+    return dataclasses.replace(
+        model,
+        **{name: getattr(model, name)[..., :k] for name in columns},
+        **{name: getattr(model, name)[..., :k, :] for name in ("components", "_decoder")},
+        info=dataclasses.replace(model.info, residuals=model.info.residuals[..., :k]),
+    )

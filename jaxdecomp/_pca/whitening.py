@@ -23,11 +23,11 @@ from jaxdecomp._pca.data import Data, Summary, as_data, as_weights, bessel, summ
 from jaxdecomp._pca.fit import (
     check_rows,
     data_noise,
-    decompose_deviations,
     null_deviations,
+    pose_deviations,
     scaled_deviations,
 )
-from jaxdecomp._pipeline import run
+from jaxdecomp._pipeline import decompose, run
 from jaxdecomp._problems.base import Pairs, Settings, Target
 from jaxdecomp._problems.hermitian import Hermitian
 from jaxdecomp._problems.singular import Singular
@@ -147,7 +147,8 @@ def _gram(z: Array) -> Array:
 def _by_svd(summary: Summary, eps: Array, settings: Settings, solver: Solver) -> _Whitened:
     """For Z = U S Vᴴ they are U g(S) Vᴴ, with g(s) = s / √(s² + eps). That squares nothing."""
     target = Target(min(summary.deviations.shape))
-    subspace, info, scaling = decompose_deviations(summary, False, None, settings, target, solver)
+    problem, scaling = pose_deviations(summary, False, None, settings, target, by_entries=True)
+    subspace, info = decompose(problem, solver)
     (core, spill, _), floor = subspace.unscaled(), null_deviations(summary, scaling, subspace)
     curve = Curve.of(Partial(_gain, root(eps) / scaling.size, floor), core, floor / NULL)
     return _Whitened(

@@ -1,6 +1,7 @@
 """What a solver is asked to do, and what it answers."""
 
 import abc
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import ClassVar, Literal, NamedTuple, TypeVar
@@ -123,6 +124,7 @@ class Problem(abc.ABC):
     settings: Settings
     start: Array | None  # guesses at V; zero columns are ignored
     target: Target = static()
+    known: Pairs | None = dataclasses.field(default=None, kw_only=True)  # see `Known`
 
     has_mass: ClassVar[bool] = False  # whether there is a B
 

@@ -43,6 +43,7 @@ class Hermitian(Problem):
 
     preconditioner: Operator | None = None
     diagonal: Array | None = None  # (n, 1), of `operator`, if its entries are stored
+    energy: Array | None = None  # the sum that the wanted values must reach, with k as a cap
 
     @classmethod
     def pose(
@@ -68,7 +69,16 @@ class Hermitian(Problem):
     def derived(cls, square: Operator, problem: Problem, start: Array | None) -> "Hermitian":
         """A step on the way to `problem`, which has been surveyed. It has no derivative."""
         settings = problem.settings._replace(tol=_TOL_SHARE * problem.settings.tol)
-        return cls(square, square, problem.shift, problem.survey, settings, start, problem.target)
+        return cls(
+            square,
+            square,
+            problem.shift,
+            problem.survey,
+            settings,
+            start,
+            problem.target,
+            known=problem.known,
+        )
 
     def source_weighted(self, block: Array) -> Array:
         return block

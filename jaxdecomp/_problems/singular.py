@@ -37,6 +37,7 @@ Output = tuple[Factors, Array | None]  # and the spill
 @pytree
 class Singular(Problem):
     operator: Scaled
+    source: Scaled
     # (m, 1): rows of the input so small that U must be accurate relative to them.
     faint: Array | None = None
 
@@ -48,11 +49,11 @@ class Singular(Problem):
         settings: Settings,
         start: Array | None,
         by_entries: bool,
-        known: Survey | None = None,
+        survey: Survey | None = None,
     ) -> "Singular":
-        """`known` spares the survey, for a caller that has seen every entry already."""
+        """A caller that has seen every entry already may give the `survey`."""
         frozen, settings = lax.stop_gradient((operator, settings))
-        survey, ready = known, frozen
+        ready = frozen
         if survey is None:
             survey, ready = survey_general(frozen, settings.seed(0), by_entries)
         wide = operator.shape[0] < operator.shape[1]
@@ -60,6 +61,10 @@ class Singular(Problem):
         if start is not None and wide:
             start = working.rmatmul(start)
         return cls(working, source, jnp.zeros_like(survey.scale), survey, settings, start, target)
+
+    def squared_norm(self) -> Array:
+        """‖A‖², in the Frobenius norm. It is differentiable."""
+        return self.source.base.squared_norm(self.source.factor, self.source.flipped)
 
     @property
     def lengths(self) -> tuple[int, ...]:

@@ -73,21 +73,21 @@ def converge(
     def stretch(state: State) -> State:
         old, before, goal, _ = state
         run = recurrence.advance(old, goal)
-        found = on_nodes(run, f, lambda nodes: _judged(f, nodes, tol, recurrence.eps, run.count))
+        found = on_nodes(run, f, lambda nodes: _judged(f, nodes, tol, recurrence.eps, run.depth))
         found = found._replace(undefined=found.undefined & (run.lengths > 0))
         keep = ~is_open(before) & (before.excess <= found.excess)
         found = Action(*(jnp.where(keep, x.T, y.T).T for x, y in zip(before, found, strict=True)))
         # Convergence speeds up as it goes, so aim a little short.
-        rate = 1.2 * jnp.log(before.excess / found.excess) / (run.count - old.count)
+        rate = 1.2 * jnp.log(before.excess / found.excess) / (run.depth - old.depth)
         more = jnp.where(rate > 0, jnp.log(found.excess) / rate + 1, jnp.inf)
         more = jnp.clip(jnp.max(jnp.where(is_open(found), more, 0)), 2 + goal / 8, goal)
         goal = jnp.minimum(goal + batch_max(more.astype(jnp.int32)), steps)
-        return run, found, goal, needed & jnp.any(is_open(found)) & (run.count < steps)
+        return run, found, goal, needed & jnp.any(is_open(found)) & (run.depth < steps)
 
     zeros = jnp.zeros(columns, tol.dtype)
     coefficients = jnp.zeros((columns, steps), f(zeros).dtype)
     nothing = Action(coefficients, zeros + 1 / recurrence.eps, zeros, zeros, zeros != 0)
-    goal = jnp.clip(run.count, min(_FIRST_TEST, steps), steps)
+    goal = jnp.clip(run.depth, min(_FIRST_TEST, steps), steps)
     return repeat(lambda state: state[3], stretch, (run, nothing, goal, needed))[:2]
 
 

@@ -45,6 +45,10 @@ class Spectrum:
         curve = Curve.of(
             Partial(Heights.__call__, dataclasses.replace(f, shift=0 * f.shift)), core, errors
         )
+        # The bound on rounding is a worst case. A small jitter lies within it, and is still there.
+        finer, fixed = Curve.of(curve.f, core, errors / 8), lax.stop_gradient(curve)
+        is_pole = ~jnp.isfinite(fixed.heights(fixed.points))
+        curve = curve._replace(points=jnp.where(is_pole, finer.points, curve.points))
         self.middle = hermitian_function(curve, core)
         self.basis = subspace.bases[0].astype(self.middle.dtype)
         fixed = lax.stop_gradient(curve)

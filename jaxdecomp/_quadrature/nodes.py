@@ -135,7 +135,7 @@ def on_nodes(run: Run, f: Heights, use: Callable[..., Any], *extras: Array) -> A
             return jnp.pad(x, [(0, steps - size), *[(0, 0)] * (x.ndim - 1)]) if x.ndim else x
 
         def of_column(parts: tuple[Array, ...]) -> Any:
-            return jax.tree.map(padded, use(_nodes(f, *parts[:2], run.count), *parts[2:]))
+            return jax.tree.map(padded, use(_nodes(f, parts[0], parts[1], run.depth), *parts[2:]))
 
         parts = run.alpha[:size].T, run.beta[:size].T, *extras
         return (
@@ -144,7 +144,7 @@ def on_nodes(run: Run, f: Heights, use: Callable[..., Any], *extras: Array) -> A
             else lax.map(of_column, parts)
         )
 
-    rung = jnp.sum(run.count > jnp.array(sizes[:-1], jnp.int32))
+    rung = jnp.sum(run.depth > jnp.array(sizes[:-1], jnp.int32))
     return lax.switch(rung, [partial(at_size, size) for size in sizes])
 
 

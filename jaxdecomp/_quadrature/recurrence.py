@@ -16,7 +16,7 @@ from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._kernels.products import HIGHEST, column_dots, column_norms, outside_rows
 from jaxdecomp._kernels.random import fold, random_block
-from jaxdecomp._kernels.scaling import column_scales, reciprocal
+from jaxdecomp._kernels.scaling import column_scales, epsilon, reciprocal
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._problems.base import Problem
 from jaxdecomp._rounding import FLOOR, MAX_FLOOR
@@ -48,7 +48,7 @@ class Run(NamedTuple):
     vector: Array  # the next one
     previous: Array
     lengths: Array  # of the start vectors
-    count: Array  # steps so far; common to a batch
+    depth: Array  # steps so far; common to a batch
 
 
 @pytree
@@ -84,7 +84,7 @@ class Recurrence:
         """Up to `count` steps in all."""
         if isinstance(count, int):
             return lax.fori_loop(0, count, lambda _, run: self._step(run), run)
-        return lax.while_loop(lambda run: run.count < count, self._step, run)
+        return lax.while_loop(lambda run: run.depth < count, self._step, run)
 
     def unlocked(self, block: Array) -> Array:
         locked = self.locked
@@ -95,7 +95,7 @@ class Recurrence:
         )
 
     def _step(self, run: Run) -> Run:
-        (_, kept, ring, _), j, vector = self.memory, run.count, run.vector
+        (_, kept, ring, _), j, vector = self.memory, run.depth, run.vector
         place = jnp.where(j < kept, j, kept + j % max(ring, 1))
         basis = lax.dynamic_update_index_in_dim(run.basis, vector, place, 0)
         behind = jnp.where(j > 0, run.beta[jnp.maximum(j - 1, 0)], 0)
@@ -105,7 +105,10 @@ class Recurrence:
 
         # Only a step that cancels in full is a breakdown. One that is small beside ‖A‖ still
         # tells of the small values, which a logarithm or an inverse depends on.
-        broke = beta <= FLOOR * self.eps * jnp.hypot(alpha, behind)
+        least = float(jnp.finfo(beta.dtype).tiny) ** 0.5 / epsilon(
+            beta.dtype
+        )  # squares stay in range
+        broke = beta <= jnp.maximum(FLOOR * self.eps * jnp.hypot(alpha, behind), least)
         beta, instead = jnp.where(broke, 0, beta), jnp.zeros_like(vector)
         if self.seed is not None:
             noise = random_block(fold(self.seed, j), (len(vector), len(beta)), vector.dtype)
@@ -124,8 +127,10 @@ class Recurrence:
             def one_pass(state: State) -> State:
                 cleared = self._outside(basis, last, state[0])
                 after = column_norms(cleared)
-                again = batch_max(jnp.any(2 * after < state[1]))
-                return cleared, after, state[2] + jnp.where(again, 1, 2)
+                cancelled = 2 * after < state[1]
+                # What cancels twice lies in the span.
+                after = jnp.where(cancelled & (state[2] > 0), 0, after)
+                return cleared, after, state[2] + jnp.where(batch_max(jnp.any(cancelled)), 1, 2)
 
             start = block, lengths, jnp.int32(0)
             block, lengths, _ = lax.while_loop(lambda state: state[2] < 2, one_pass, start)
@@ -162,22 +167,22 @@ class Recurrence:
             return total + part(run.basis, index * slab, index * slab)
 
         def add_repeated(index: Array, state: tuple[Run, Array]) -> tuple[Run, Array]:
-            again = self.advance(state[0], jnp.minimum((index + 1) * slab, run.count))
+            again = self.advance(state[0], jnp.minimum((index + 1) * slab, run.depth))
             return again, state[1] + part(again.basis, kept, index * slab)
 
         def add_rest(total: Array) -> Array:
             again = run._replace(
-                vector=run.basis[kept - 1], previous=run.basis[kept - 2], count=jnp.int32(kept - 1)
+                vector=run.basis[kept - 1], previous=run.basis[kept - 2], depth=jnp.int32(kept - 1)
             )
             again, total = lax.fori_loop(kept // slab, slabs, add_repeated, (again, total))
             # The weights fit only the very same vectors, and products need not repeat exactly.
             same = jnp.abs(again.beta - run.beta) <= MAX_FLOOR * self.eps * jnp.max(run.beta, 0)
             return jnp.where(jnp.all(same, axis=0)[:, None], total, jnp.nan)
 
-        dtype, slabs = jnp.promote_types(run.basis.dtype, weights.dtype), -(-run.count // slab)
+        dtype, slabs = jnp.promote_types(run.basis.dtype, weights.dtype), -(-run.depth // slab)
         total = jnp.zeros((*run.vector.shape, weights.shape[2]), dtype)
         total = lax.fori_loop(0, jnp.minimum(slabs, kept // slab), add_kept, total)
-        return lax.cond(run.count > kept, add_rest, lambda x: x, total) if ring else total
+        return lax.cond(run.depth > kept, add_rest, lambda x: x, total) if ring else total
 
 
 def tridiagonalize(problem: Problem, starts: Array, steps: int) -> tuple[Array, Array, Array]:

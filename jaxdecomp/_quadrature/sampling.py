@@ -20,6 +20,7 @@ from jaxdecomp._kernels.products import (
 )
 from jaxdecomp._kernels.scaling import epsilon, power_of_two, reciprocal
 from jaxdecomp._operators.base import Operator
+from jaxdecomp._operators.survey import mixture_error, with_mixture
 from jaxdecomp._problems.base import Problem, Settings
 from jaxdecomp._quadrature.action import applied, converge
 from jaxdecomp._quadrature.nodes import Heights, Nodes, finite, graded_eigh, on_nodes
@@ -118,6 +119,9 @@ def sample(
     recurrence = dataclasses.replace(recurrence, locked=dominant.rows)
     probes, steps = recurrence.unlocked(probes), recurrence.memory.steps
     shares, rest = _shares(probes), (len(probes) - jnp.sum(dominant.taken)).astype(tol.dtype)
+    start = recurrence.begin(probes)
+    mixed = with_mixture(jnp.tile(start.vector, 2)[:, :4])
+    noise = jnp.linalg.norm(recurrence.unlocked(mixture_error(recurrence.operator.matmul(mixed))))
     exact = jnp.where(dominant.taken, f(dominant.values), 0)
 
     class State(NamedTuple):
@@ -141,39 +145,43 @@ def sample(
         used = nodes.first != 0
         values = jnp.where(used, nodes.values, nodes.values[jnp.argmax(jnp.abs(nodes.first))])
         weights, heights = nodes.first**2 / jnp.sum(nodes.first**2), f(values)
-        moved = finite(f(values + recurrence.eps * nodes.sizes) - heights)
+        # Noise in the products widens the spectrum, which no number of probes averages out.
+        bend = (f(values + noise) + f(values - noise)) / 2 - heights
+        moved = jnp.abs(finite(f(values + recurrence.eps * nodes.sizes) - heights)) / 4 + jnp.abs(
+            finite(bend)
+        )
         sums = (
             jnp.sum(weights * heights),
             _norm(nodes.first * heights),
-            jnp.sum(weights * jnp.abs(moved)),
+            jnp.sum(weights * moved),
         )
         return values, weights, *sums, nodes.leave_domain(heights), jnp.any(nodes.last != 0)
 
     def deepen(old: State) -> State:
-        goal = jnp.maximum((_GROWTH * old.run.count + 1).astype(jnp.int32), _FIRST_DEPTH)
+        goal = jnp.maximum((_GROWTH * old.run.depth + 1).astype(jnp.int32), _FIRST_DEPTH)
         run = recurrence.advance(old.run, jnp.minimum(goal, steps))
         values, weights, means, sizes, moved, undefined, unfinished = on_nodes(run, f, rule)
         mean, sampling = _pooled(means, shares)
         # The changes fall about geometrically, and the error is the sum of those to come.
-        change = jnp.where(old.run.count == 0, jnp.inf, jnp.abs(mean - old.mean))
+        change = jnp.where(old.run.depth == 0, jnp.inf, jnp.abs(mean - old.mean))
         ratio = jnp.where(jnp.isfinite(old.change), change / old.change, 1)
         ratio = jnp.clip(jnp.nan_to_num(ratio, nan=1), 0.2, 0.8)
         size, rounding = jnp.sum(shares * sizes), jnp.sum(shares * moved)
-        unseen = ~jnp.isfinite(change) | ((size == 0) & (run.count < 128) & ~jnp.any(exact != 0))
+        unseen = ~jnp.isfinite(change) | ((size == 0) & (run.depth < 128) & ~jnp.any(exact != 0))
         quadrature = jnp.where(unseen, jnp.inf, change * ratio / (1 - ratio))
         quadrature = jnp.where(jnp.any(unfinished), quadrature, 0)
-        sampling = jnp.hypot(sampling, rounding / 4)
+        sampling = jnp.hypot(sampling, rounding)
         return State(
             run, values, weights, mean, change, sampling, quadrature, size, jnp.any(undefined)
         )
 
     def is_open(state: State) -> Array:
         deep_enough = state.quadrature <= allowed(state)
-        return needed & ~deep_enough & ~state.undefined & (state.run.count < steps)
+        return needed & ~deep_enough & ~state.undefined & (state.run.depth < steps)
 
     zero, empty = jnp.zeros_like(tol), jnp.zeros((probes.shape[1], steps), tol.dtype)
     first = State(
-        recurrence.begin(probes),
+        start,
         empty,
         empty,
         0 * exact[0],

@@ -54,7 +54,7 @@ def _over_chunks(solved: Solved, term: Callable[[Array, Array], Any], width: int
             jnp.add, total, term(values[:, 0], applied(recurrence, run, coefficients))
         )
 
-    return lax.fori_loop(0, -(-run.count // width), add, zero)
+    return lax.fori_loop(0, -(-run.depth // width), add, zero)
 
 
 def _differenced(solved: Solved, run: Run, values: Array) -> Array:

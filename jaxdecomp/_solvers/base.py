@@ -60,6 +60,7 @@ class Fallback(Solver):
                 matvecs=tried.matvecs + found.matvecs,
                 cycles=tried.cycles + found.cycles,
                 dropped=found.dropped if keeps_dropped else None,
+                gram=None,
             )
 
         needed = problem.usable & ~tried.converged & (rest.settings.max_iter > 0)
