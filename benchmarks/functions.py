@@ -15,37 +15,45 @@ from benchmarks.peers import matmul
 DEPTHS = [round(4 * 1.2**i) for i in range(27)]
 
 
-def _kernel(draw: Draw, n: int):
-    """A Gaussian process's covariance, as a function of its scale and noise."""
+def _squared_distances(draw: Draw, n: int) -> np.ndarray:
     points = draw.rng.uniform(size=(n, 2))
-    shape = np.exp(-((points[:, None] - points) ** 2).sum(-1) / 2 / 0.15**2).astype(np.float32)
-    return (lambda p, shape: p[0] * shape + p[1] * jnp.eye(n)), np.float32([1, 0.01]), shape
+    return ((points[:, None] - points) ** 2).sum(-1).astype(np.float32)
 
 
-def _grid(side: int):
-    """A lattice's Laplacian with a mass, as a function of both weights."""
+def _lattice(side: int) -> BCOO:
     path = scipy.sparse.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(side, side))
-    pattern = BCOO.from_scipy_sparse(scipy.sparse.kronsum(path, path).astype(np.float32).tocsr())
-
-    def build(p, a):
-        data = p[0] * a.data + p[1] * (a.indices[:, 0] == a.indices[:, 1])
-        return BCOO((data, a.indices), shape=a.shape, indices_sorted=True, unique_indices=True)
-
-    return build, np.float32([1, 0.1]), pattern
+    return BCOO.from_scipy_sparse(scipy.sparse.kronsum(path, path).astype(np.float32).tocsr())
 
 
-def _product(v, a):
-    return a @ v if isinstance(a, BCOO) else matmul(a, v)
+def _problem(draw: Draw, dense: bool):
+    """Two parameters, and what is fixed: a kernel's length and noise, or a coupling and a mass."""
+    if dense:
+        return np.float32([0.15, 0.01]), _squared_distances(draw, draw.size(3000))
+    return np.float32([1, 0.1]), _lattice(draw.size(300))
 
 
-def _ladders(step, *arguments) -> dict:
+def _matrix(p, fixed):
+    if not isinstance(fixed, BCOO):
+        return jnp.exp(-fixed / 2 / p[0] ** 2) + p[1] * jnp.eye(len(fixed))
+    data = p[0] * fixed.data + p[1] * (fixed.indices[:, 0] == fixed.indices[:, 1])
+    return BCOO((data, fixed.indices), shape=fixed.shape, indices_sorted=True)
+
+
+def _product(fixed):
+    """matfree is fastest this way, with no cotangent for the entries."""
+    if isinstance(fixed, BCOO):
+        return lambda v, p: p[0] * (fixed @ v) + p[1] * v
+    return lambda v, p: jnp.exp(-fixed / 2 / p[0] ** 2) @ v + p[1] * v
+
+
+def _ladders(step, least: int, *arguments) -> dict:
     """`step(tridiagonalisation)`, at rising depths, with and without reorthogonalising."""
     if not installed("matfree"):
         return {}
     from matfree import decomp
 
     def ladder(reortho):
-        for depth in DEPTHS:
+        for depth in (depth for depth in DEPTHS if depth >= least):
             lanczos = decomp.tridiag_sym(depth, reortho=reortho)
             yield f"depth {depth}, reortho {reortho}", jitted(step(lanczos), *arguments)
 
@@ -53,12 +61,12 @@ def _ladders(step, *arguments) -> dict:
 
 
 def action(draw: Draw, dense: bool) -> Row:
-    build, p, fixed = _kernel(draw, draw.size(3000)) if dense else _grid(draw.size(300))
+    p, fixed = _problem(draw, dense)
     x, target = draw.normal(2, fixed.shape[0])
 
     def step(inverse_root):
         def loss(p, fixed, x):
-            y = inverse_root(build(p, fixed), x)
+            y = inverse_root(p, fixed, x)
             return y @ target, y
 
         return jax.grad(loss, has_aux=True)
@@ -67,21 +75,21 @@ def action(draw: Draw, dense: bool) -> Row:
         from matfree import funm
 
         apply = funm.funm_lanczos_sym(funm.dense_funm_sym_eigh(jax.lax.rsqrt), lanczos)
-        return step(lambda a, x: apply(_product, x, a))
+        return step(lambda p, fixed, x: apply(_product(fixed), x, p))
 
-    def plain(a, x):
-        w, v = jnp.linalg.eigh(a)
+    def plain(p, fixed, x):
+        w, v = jnp.linalg.eigh(_matrix(p, fixed))
         return matmul(v, matmul(x, v) * jax.lax.rsqrt(w))
 
-    ours = step(lambda a, x: jd.funm(a, jax.lax.rsqrt, x))
+    ours = step(lambda p, fixed, x: jd.funm(_matrix(p, fixed), jax.lax.rsqrt, x))
     with jax.enable_x64():
-        exact = jax.device_get(jax.jit(ours)(*jax.tree.map(errors.wide, (p, fixed, x))))
+        exact = jax.device_get(jax.jit(ours)(errors.wide(p), fixed.astype(float), errors.wide(x)))
     # Rounding a kernel's entries costs more than `tol`.
     slope, value = (
         errors.of_arrays(exact[0], 1e-2 if dense else 1e-3),
         errors.of_arrays(exact[1], 1e-3 if dense else 1e-5),
     )
-    peers = _ladders(theirs, p, fixed, x) | (
+    peers = _ladders(theirs, 30, p, fixed, x) | (
         {"plain": jitted(step(plain), p, fixed, x)} if dense else {}
     )
     title = f"`funm`, inverse root of a {'kernel' if dense else 'lattice'}, {label(fixed.shape)}"
@@ -98,17 +106,18 @@ def determinant(draw: Draw, dense: bool) -> Row:
 
     On a kernel those are far larger than ours, so that flatters it.
     """
-    build, p, fixed = _kernel(draw, draw.size(4000)) if dense else _grid(draw.size(300))
+    p, fixed = _problem(draw, dense)
     n, key = fixed.shape[0], jax.random.key(0)
     if dense:
-        truth = np.linalg.slogdet(fixed.astype(float) + 0.01 * np.eye(n))[1]
+        values = np.log(np.linalg.eigvalsh(errors.wide(_matrix(p, fixed))))
+        truth = values.sum()
     else:
         line = 2 - 2 * np.cos(np.pi * np.arange(1, n**0.5 + 1) / (n**0.5 + 1))
         truth = np.log(line[:, None] + line + 0.1).sum()
-    error = float(jd.logdet(build(p, fixed)).error)
+    error = float(jd.logdet(_matrix(p, fixed)).error)
 
     def step(logdet):
-        return jax.value_and_grad(lambda p, fixed: logdet(build(p, fixed)))
+        return jax.value_and_grad(logdet)
 
     def theirs(lanczos):
         from matfree import funm, stochtrace
@@ -117,17 +126,16 @@ def determinant(draw: Draw, dense: bool) -> Row:
         estimate = stochtrace.estimator_monte_carlo(
             funm.monte_carlo_funm_sym_logdet(lanczos), probes
         )
-        return step(lambda a: estimate(_product, key, a))
+        return step(lambda p, fixed: estimate(_product(fixed), key, p))
 
-    peers = _ladders(theirs, p, fixed)
+    peers = _ladders(theirs, 20 if dense else 4, p, fixed)
     if dense:
         peers["plain"] = jitted(
-            step(lambda a: 2 * jnp.log(jnp.diag(jnp.linalg.cholesky(a))).sum()), p, fixed
+            step(lambda *x: 2 * jnp.log(jnp.diag(jnp.linalg.cholesky(_matrix(*x)))).sum()), p, fixed
         )
-        values = np.log(np.linalg.eigvalsh(fixed.astype(float)).clip(0) + 0.01)
         error = max(error, values.std() * (2 * n / 32) ** 0.5)  # the noise of their probes
     title = f"`logdet` of a {'kernel' if dense else 'lattice'}, {label(fixed.shape)}, with gradient"
-    ours = jitted(step(lambda a: jd.logdet(a).value), p, fixed)
+    ours = jitted(step(lambda *x: jd.logdet(_matrix(*x)).value), p, fixed)
     return Row(
         title, ours, peers, lambda y: np.nan_to_num(abs(y[0] - truth) / (3 * error), nan=np.inf)
     )

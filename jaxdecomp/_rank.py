@@ -67,11 +67,7 @@ class Ranking(NamedTuple):
         most = min(self.operator.shape)
         k, found = self._searched(error)
         while True:
-            solver = self.solver_for(k)
-            if found is not None:
-                usual = solver.expected.without_fallbacks()
-                checks = usual if isinstance(usual, ViaGram) else ViaGram(Known())
-                solver = Fallback(dataclasses.replace(checks, inner=Known(), formed=False), solver)
+            solver = self.solver_for(k) if found is None else _checking(self.solver_for(k).expected)
             result, rank = solve(k, solver, found)
             if rank <= k or k == most:
                 return result, min(rank, k)
@@ -113,6 +109,13 @@ class Ranking(NamedTuple):
             while cap < rank:
                 cap *= 2
         return most, None
+
+
+def _checking(usual: Solver) -> Solver:
+    """`usual`, with the pairs that are known in place of its own on Aᴴ A."""
+    if isinstance(usual, Fallback) and isinstance(usual.first, ViaGram):
+        return Fallback(dataclasses.replace(usual.first, inner=Known(), formed=False), usual.second)
+    return Fallback(ViaGram(Known(), formed=False), usual)
 
 
 def host_maximum(counts: Array) -> int:

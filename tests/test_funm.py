@@ -107,6 +107,20 @@ def test_derivatives_in_every_argument(kind, x64):
         assert forward(point) == pytest.approx(slope, rel=1e-6)
 
 
+def test_the_gradient_through_a_kernel_whose_values_cluster(x64):
+    x, target = gaussian((2, 400))
+
+    def loss(funm, xp, p):
+        return target @ funm(kernel(400, p[0], p[1], xp), lambda w: w**-0.5, x)
+
+    gradient = jax.jit(jax.grad(lambda p: loss(jd.funm, jnp, p)))
+    for point in np.array([[0.15, 1e-2], [0.4, 1e-3]]):
+        expected = [
+            central_difference(lambda p: loss(exact, np, p), point, e, 1e-6) for e in np.eye(2)
+        ]
+        np.testing.assert_allclose(gradient(point), expected, rtol=1e-4)
+
+
 @pytest.mark.parametrize("n", [150, pytest.param(2500, marks=pytest.mark.slow)])
 def test_second_derivatives(n, x64):
     field, x = np.linspace(1, 2, n), gaussian(n)

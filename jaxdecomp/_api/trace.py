@@ -31,7 +31,7 @@ from jaxdecomp._quadrature.sampling import (
     linear_trace,
     sample,
     signs,
-    slope_vectors,
+    slope_in_matrix,
     trial_vectors,
 )
 from jaxdecomp._solvers.direct import Direct
@@ -232,12 +232,8 @@ def _linearised(known: _Known, moving: Moving) -> Callable[[Operator, Heights], 
     """A function with the trace's first derivative, tr f′(A) dA + tr df(A)."""
     if not moving.arguments[0]:
         return lambda _, f: _summed(known.sampled, f)
-    tests, slopes = trial_vectors(known.sampled), slope_vectors(known.sampled, known.f)
-
-    def linear(a: Operator, f: Heights) -> Array:
-        return _summed(known.sampled, f) + _as_heights(f, jnp.sum(slopes.conj() * a.matmul(tests)))
-
-    return linear
+    linear = slope_in_matrix(known.sampled, known.f)
+    return lambda a, f: _summed(known.sampled, f) + _as_heights(f, linear(a))
 
 
 def _as_heights(f: Heights, total: Array) -> Array:

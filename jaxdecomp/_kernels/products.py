@@ -71,6 +71,14 @@ def matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=HIGHEST)[..., :rows, :columns]
 
 
+def fused_matmul(a: Array, b: Array) -> Array:
+    """`matmul`, written out for tiny factors. That is slow to transpose, so no tangent takes it."""
+    if max(*a.shape, *b.shape) > _WRITTEN_OUT:
+        return matmul(a, b)
+    terms = [a[:, i : i + 1] * b[i : i + 1] for i in range(len(b))]
+    return lax.optimization_barrier(functools.reduce(jnp.add, terms))
+
+
 def adjoint(a: Array) -> Array:
     """aᴴ, over any leading axes."""
     return jnp.swapaxes(a, -1, -2).conj()

@@ -18,12 +18,10 @@ from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._kernels.products import matmul
 from jaxdecomp._kernels.scaling import power_of_two
 from jaxdecomp._operators.base import Operator
-from jaxdecomp._operators.dense import Dense, sum_over_slabs
+from jaxdecomp._operators.dense import CACHED_ENTRIES, Dense, sum_over_slabs
 from jaxdecomp._operators.sparse import Sparse
 
 Elementwise = Callable[[Array], Array]
-
-_SLAB_ENTRIES = 2**18
 
 
 @pytree
@@ -47,7 +45,7 @@ class CentredDense(Dense):
 
     def column_sums(self, weights: Array, f: Elementwise) -> Array:
         """Σᵢ weightᵢ f(zᵢⱼ), with the rows' own factors left out of z."""
-        (count, width), size = self.shape, max(_SLAB_ENTRIES // self.shape[1], 2)
+        (count, width), size = self.shape, max(CACHED_ENTRIES // self.shape[1], 2)
 
         def whole() -> Array:
             terms = f(self.unweighted())

@@ -17,6 +17,7 @@ from jaxdecomp._kernels.products import adjoint, from_rows, inner, matmul, squar
 from jaxdecomp._operators.base import Operator, Scaled
 
 _SLAB_LENGTH = 2048
+CACHED_ENTRIES = 2**18
 _PANEL_WIDTH = 192
 # From this size on, XLA can take ten times as long to multiply one column as to multiply four.
 _PADDED_FROM = 64
@@ -92,7 +93,15 @@ class Dense(Operator):
         return Dense(f(rows, columns, self.entries()), spread=self.spread)
 
     def squared_norm(self, factor: Array, flipped: bool) -> Array:
-        return jnp.sum(squared(self.entries() * factor))
+        def total(view: Scaled) -> Array:
+            return jnp.sum(squared(view.entries()))
+
+        view, size = Scaled(self, factor), max(CACHED_ENTRIES // self.shape[1], 2)
+        return (
+            total(view)
+            if self.sharded or not on_cpu()
+            else sum_over_slabs(total, view, self.shape[0], 0, size)
+        )
 
     def gram(self, factor: Array, flipped: bool) -> Array:
         view = Scaled(self, factor, flipped)

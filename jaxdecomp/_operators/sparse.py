@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxdecomp._jax.control import batch_max
+from jaxdecomp._jax.control import batch_max, when
 from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._jax.rules import Along, with_tangent
@@ -30,7 +30,11 @@ def _take(array: Array, index: Array) -> Array:
 
 def _sorting(index: Array, known: Array | None) -> Array:
     """The permutation that sorts `index`, unless it is `known` already."""
-    return jnp.argsort(index, stable=False) if known is None else known
+    if known is not None:
+        return known
+    as_it_is = jnp.arange(len(index), dtype=index.dtype)
+    unsorted = jnp.any(index[1:] < index[:-1])
+    return when(unsorted, lambda: jnp.argsort(index, stable=False).astype(index.dtype), as_it_is)
 
 
 def _sum_into(length: int, index: Array, terms: Array) -> Array:

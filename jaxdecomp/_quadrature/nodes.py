@@ -18,8 +18,9 @@ from jaxdecomp._kernels.scaling import epsilon, power_of_two, reciprocal
 from jaxdecomp._quadrature.recurrence import Run
 from jaxdecomp._rounding import FLOOR, NULL
 
-# T is padded to the next of these sizes. The first two leave a CPU's BLAS threads asleep.
-_SIZES = (24, 60, 128, 320, 800, 2048)
+# T is padded to the next of these sizes. The first two leave a CPU's BLAS threads asleep, and the
+# first repays its compile time only for several columns.
+_SIZES = (24, 60, 150, 400, 1000, 2048)
 # Columns are decomposed together up to this many entries.
 _AT_ONCE = 2**21
 # Values this many times below the largest are decomposed again, at their own scale.
@@ -53,7 +54,7 @@ def finite(x: Array) -> Array:
 
 
 class Nodes(NamedTuple):
-    """For one column. Padding has values inside the spectrum, and no weight."""
+    """For one column. Padding repeats the value of most weight, and has vectors of zero."""
 
     values: Array
     vectors: Array
@@ -109,10 +110,20 @@ def _nodes(f: Heights, alpha: Array, beta: Array, count: Array) -> Nodes:
     index = jnp.arange(len(alpha))
     live = (index < count) & jnp.append(True, beta[:-1] > 0)
     inside = jnp.where(index < count - 1, beta, 0)[:-1]
-    matrix = jnp.diag(jnp.where(live, alpha, alpha[0])) + jnp.diag(inside, 1) + jnp.diag(inside, -1)
+    lengths = jnp.where(live, jnp.abs(alpha) + beta + jnp.append(0, beta[:-1]), 0)
+    # Padding lies beyond every value, so that it mixes with none.
+    bound = jnp.where(jnp.any(lengths > 0), jnp.max(lengths), 1)
+    matrix = (
+        jnp.diag(jnp.where(live, alpha, 1.5 * bound)) + jnp.diag(inside, 1) + jnp.diag(inside, -1)
+    )
     values, vectors = graded_eigh(matrix)
-    lengths = jnp.abs(alpha) + beta + jnp.append(0, beta[:-1])
-    sizes = jnp.sum(jnp.where(live, lengths, 0)[:, None] * vectors**2, axis=0)
+    idle = values > 1.25 * bound
+    vectors = jnp.where(idle, 0, vectors)
+    heaviest = jnp.argmax(jnp.abs(vectors[0]))
+    values, sizes = (
+        jnp.where(idle, values[heaviest], values),
+        jnp.sum(lengths[:, None] * vectors**2, axis=0),
+    )
 
     # A value that is rounding error reaches f as zero, as it does in `reconstruct`.
     distance, eps = jnp.abs(values + f.shift), epsilon(values.dtype)
@@ -128,7 +139,7 @@ def on_nodes(run: Run, f: Heights, use: Callable[..., Any], *extras: Array) -> A
     An array that `use` returns must have a row for each node. It is padded to one for each step.
     """
     steps, columns = run.alpha.shape
-    sizes = [*(size for size in _SIZES if 1.2 * size < steps), steps]
+    sizes = [*(size for size in _SIZES[columns < 4 :] if 1.2 * size < steps), steps]
 
     def at_size(size: int) -> Any:
         def padded(x: Array) -> Array:

@@ -157,10 +157,11 @@ class Recurrence:
         weights = jnp.pad(weights, ((0, -steps % slab), (0, 0), (0, 0)))
 
         def part(basis: Array, place: Array | int, first: Array) -> Array:
-            rows = lax.dynamic_slice_in_dim(basis, place, slab)
             factors = lax.dynamic_slice_in_dim(weights, first, slab)
-            if factors.shape[1] > 1 == factors.shape[2]:
-                return jnp.sum(rows[..., None] * factors[:, None], 0)
+            if factors.shape[1] > 1 == factors.shape[2]:  # written out, it is one pass
+                terms = [basis[place + j, ..., None] * factors[j] for j in range(slab)]
+                return sum(terms[1:], terms[0])
+            rows = lax.dynamic_slice_in_dim(basis, place, slab)
             return jnp.einsum("jnp,jpc->npc", rows, factors, precision=HIGHEST)
 
         def add_kept(index: Array, total: Array) -> Array:

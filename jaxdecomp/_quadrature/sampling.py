@@ -1,6 +1,7 @@
 """The trace of f(A): the dominant eigenvalues one by one, and the rest by random probes."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import scipy.special
 from jax import Array, lax
 
-from jaxdecomp._jax.control import repeat
+from jaxdecomp._jax.control import repeat, when
 from jaxdecomp._kernels.orthonormal import orthonormalize
 from jaxdecomp._kernels.products import (
     column_dots,
@@ -214,8 +215,8 @@ def trial_vectors(sampled: Sampled) -> Array:
     return jnp.hstack([sampled.dominant.rows.T, sampled.probes])
 
 
-def slope_vectors(sampled: Sampled, f: Heights) -> Array:
-    """conj(f′)(A) S. The tangent of the trace is the sum of their products with dA S."""
+def slope_in_matrix(sampled: Sampled, f: Heights) -> Callable[[Operator], Array]:
+    """The map from a change of A to that of the trace, which is tr Sᴴ f′(A) dA S."""
     recurrence, dominant = sampled.recurrence, sampled.dominant
     slope = dataclasses.replace(f, derived=True)
     run, found = converge(recurrence, sampled.run, slope, sampled.slope_tol, ~sampled.undefined)
@@ -224,7 +225,14 @@ def slope_vectors(sampled: Sampled, f: Heights) -> Array:
     failed = found.undefined | ~(found.excess * sampled.slope_tol < 1)
     run = run._replace(lengths=jnp.where(failed, jnp.nan, lengths))
     rest = applied(recurrence, run, found.coefficients.conj()[..., None])[..., 0]
-    return jnp.hstack([dominant.rows.T * finite(slope(dominant.values)).conj(), rest])
+    vectors, slopes = dominant.rows.T, finite(slope(dominant.values))
+
+    def linear(change: Operator) -> Array:
+        total = jnp.sum(rest.conj() * change.matmul(sampled.probes))
+        exact = lambda: jnp.sum(slopes * vectors.conj() * change.matmul(vectors))  # noqa: E731
+        return total + when(dominant.taken[0], exact, jnp.zeros_like(total))
+
+    return linear
 
 
 def linear_trace(a: Operator, settings: Settings, count: int) -> tuple[Array, Array]:

@@ -19,9 +19,9 @@ from jaxdecomp._quadrature.action import applied, converged_run
 from jaxdecomp._quadrature.nodes import Heights, Nodes, divided_differences, on_nodes
 from jaxdecomp._quadrature.recurrence import Recurrence, Run
 
-_CHUNK = 64
+_CHUNK, _NARROWEST = 64, 8
 # A chunk is narrower where it would hold more numbers than this.
-_CHUNK_ENTRIES = 2**24
+_CHUNK_ENTRIES = 2**22
 
 
 class Solved(NamedTuple):
@@ -36,15 +36,13 @@ class Solved(NamedTuple):
 def _over_chunks(solved: Solved, term: Callable[[Array, Array], Any], width: int, zero: Any) -> Any:
     """The sum of `term(values, vectors)`, with shapes (columns, width) and (n, columns, width)."""
     recurrence, run, f, _ = solved
-    width = max(min(width, recurrence.memory.steps, _CHUNK_ENTRIES // run.vector.size), 1)
+    width = min(width, recurrence.memory.steps, max(_CHUNK_ENTRIES // run.vector.size, _NARROWEST))
 
     def add(index: Array, total: Any) -> Any:
         def some(nodes: Nodes) -> tuple[Array, Array]:
             used = nodes.first != 0
-            picks = used[:, None] & (
-                jnp.cumsum(used)[:, None] - 1 == index * width + jnp.arange(width)
-            )
-            # An empty place takes a value at which f is finite.
+            places = jnp.where(used, jnp.cumsum(used) - 1, -1)
+            picks = places[:, None] == index * width + jnp.arange(width)
             chosen = jnp.where(picks.any(0), picks.argmax(0), jnp.argmax(jnp.abs(nodes.first)))
             values = jnp.broadcast_to(nodes.values[chosen], picks.shape)
             return values, nodes.coefficients(picks.astype(values.dtype))

@@ -7,38 +7,55 @@ from jaxdecomp._jax.control import when
 from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._kernels.determinant import orientation
 from jaxdecomp._kernels.full import full_eigh
-from jaxdecomp._kernels.products import adjoint, inner, is_orthonormal, matmul
+from jaxdecomp._kernels.products import adjoint, fused_matmul, inner, is_orthonormal, matmul
 from jaxdecomp._kernels.scaling import epsilon, reciprocal
-from jaxdecomp._kernels.svd import JACOBI_SVD
+from jaxdecomp._kernels.svd import JACOBI_SVD, full_svd
 from jaxdecomp._problems.base import Problem
 from jaxdecomp._problems.polar import Factors
-from jaxdecomp._rounding import MAX_FLOOR, NULL
+from jaxdecomp._rounding import MAX_FLOOR, NULL, Sides
 from jaxdecomp._solvers.base import Solver
 
-# Newton–Schulz steps reach singular values down to this share of the largest.
+# The quick routes take singular values down to this share of the largest.
 _REACH = 1e-3
 
 
 def polar_factors(solver: Solver, proper: bool, problem: Problem) -> tuple[Factors, Array]:
     """The factors of the problem's operator, and whether they are accurate."""
-    if on_cpu() or proper or problem.k <= JACOBI_SVD[1]:
-        return _by_triplets(solver, proper, problem)
-    factors, converged = _by_products(problem.operator.entries())
+    matrix = problem.operator.entries()
+    is_tiny = all(size <= most for size, most in zip(matrix.shape, JACOBI_SVD, strict=True))
+    if is_tiny and on_cpu():
+        factors, converged = _unchecked(proper, matrix)
+    elif not (is_tiny or on_cpu() or proper):
+        factors, converged = _by_products(matrix)
+    else:
+        return _by_solver(solver, proper, problem)
     needed = problem.usable & ~converged
-    return when(needed, lambda: _by_triplets(solver, proper, problem), (factors, converged))
+    return when(needed, lambda: _by_solver(solver, proper, problem), (factors, converged))
 
 
-def _by_triplets(solver: Solver, proper: bool, problem: Problem) -> tuple[Factors, Array]:
+def _by_solver(solver: Solver, proper: bool, problem: Problem) -> tuple[Factors, Array]:
     pairs = solver.solve(problem)
-    (right, left), resolved = pairs.vectors, pairs.values > NULL * pairs.errors
-    signs = resolved.astype(pairs.values.dtype)
+    return _from_triplets(proper, pairs.values, pairs.vectors, pairs.errors), pairs.converged
+
+
+def _unchecked(proper: bool, matrix: Array) -> tuple[Factors, Array]:
+    """An error of eps·‖A‖ is harmless, unless the sums of values that divide it are small."""
+    (left, values, right), eps = full_svd(matrix), epsilon(matrix.dtype)
+    # The least value of a real, square matrix counts only by its sign.
+    is_square = matrix.shape[0] == matrix.shape[1] > 1 and not jnp.iscomplexobj(matrix)
+    is_safe = values[-1 - is_square] > _REACH * values[0]
+    is_safe &= proper or values[-1] > MAX_FLOOR * eps * values[0]
+    return _from_triplets(proper, values, (right, left), eps * (values + values[0])), is_safe
+
+
+def _from_triplets(proper: bool, values: Array, vectors: Sides, errors: Array) -> Factors:
+    (right, left), resolved = vectors, values > NULL * errors
+    signs = resolved.astype(values.dtype)
     if proper:
-        is_last = jnp.arange(problem.k) == problem.k - 1
-        signs = jnp.where(is_last, orientation(matmul(left, adjoint(right))), 1)
-    factor = matmul(left, signs[:, None] * adjoint(right))
-    return Factors(
-        factor, right, jnp.where(resolved, signs * pairs.values, 0), pairs.errors
-    ), pairs.converged
+        is_last = jnp.arange(len(values)) == len(values) - 1
+        signs = jnp.where(is_last, orientation(fused_matmul(left, adjoint(right))), 1)
+    factor = fused_matmul(left, signs[:, None] * adjoint(right))
+    return Factors(factor, right, jnp.where(resolved, signs * values, 0), errors)
 
 
 def _gains(eps: float) -> list[float]:
