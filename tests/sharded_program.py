@@ -115,6 +115,7 @@ def check_shard_map(mesh):
             jd.eigh(hessian, 1).eigenvalues / 500,
             jd.lanczos(fixed, 3, start=a[0]).diagonal,
             jd.pca(a, 2).transform(a)[0],
+            jd.funm(fixed, lambda w: jnp.exp(-shift * w), a[0], max_iter=23),
         )
 
     def mapped(a, shift):

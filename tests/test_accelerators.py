@@ -65,6 +65,13 @@ CALLS = {
     "sparse pca": (lambda a: round_trip(jd.pca(sparse(a), 4), sparse(a)), SQUARE),
     "moments": (lambda x: jd.pca(jd.moments(x).merge(jd.moments(x)), 4), (3000, 30)),
     "whiten": (jd.whiten, (3000, 30)),
+    "within": (lambda a: used(jd.svd(a, 4, error=0.5)), TALL),
+    "polar": (jd.polar, TALL),
+    "funm": (lambda a: jd.funm(a, jnp.exp, a[0], max_iter=50), SQUARE),
+    "logdet": (
+        lambda a: jd.logdet(jd.operator(lambda v: jnp.tile(a[0], 9) * v, jnp.tile(a[0], 9))),
+        SQUARE,
+    ),
     "lanczos": (lambda a: jd.lanczos(a, 5), SQUARE),
     "density": (lambda a: jd.spectral_density(a).smooth(a[0]), SQUARE),
 }

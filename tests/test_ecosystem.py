@@ -30,6 +30,9 @@ def every_call(x):
         model.reconstruction_error(x),
         jd.moments(x).merge(jd.moments(x)).covariance,
         jd.whiten(x, eps=0.1),
+        jd.polar(x[:3, :2]),
+        jd.logdet(a).value,
+        function.T @ a.diagonal(),
         jd.lanczos(a, 3, start=a.diagonal()),
         jd.spectral_density(a, steps=3).smooth(x.ravel()),
     )
@@ -42,6 +45,7 @@ def test_no_call_transfers_device_input():
     with jax.transfer_guard("disallow"):
         found = every_call(x), gradient(x), jd.svd(sparse, 2, key=key), jd.svd(batch, 2)
         model = jd.pca(x, 0.9)
+        found += (jd.svd(x, error=0.5), jd.funm(jnp.matmul(x.T, x), jnp.sqrt, row))
         found += (model.inverse_transform(model.transform(row)),)
         found += jax.vjp(lambda x: jd.svd(x, 2).S.sum(), x)[1](one)
     chex.assert_tree_all_finite(found)
