@@ -4,13 +4,13 @@ import argparse
 
 import jax
 
-from benchmarks import dense, functions, layers, modes, pca, report, sparse, studies
+from benchmarks import dense, functions, layers, missing, modes, pca, report, sparse, studies
 from benchmarks.harness import ON_CPU, race, say
 from benchmarks.matrices import Draw
 
 WORKLOADS = dense.WORKLOADS | layers.WORKLOADS | pca.WORKLOADS | sparse.WORKLOADS | modes.WORKLOADS
-WORKLOADS |= functions.WORKLOADS
-STUDIES = studies.STUDIES | modes.STUDIES | functions.STUDIES
+WORKLOADS |= functions.WORKLOADS | missing.WORKLOADS
+STUDIES = studies.STUDIES | modes.STUDIES | functions.STUDIES | missing.STUDIES
 
 
 def main() -> None:

@@ -40,6 +40,7 @@ _REFUSALS = {
         "has an eigenvalue at which f is NaN or Inf; for a logarithm or an inverse root it must "
         "be positive definite by more than rounding error, so add a small multiple of the identity"
     ),
+    Status.EMPTY_COLUMN: "has a column with no cell to fit; drop it",
     Status.BAD_WEIGHTS: "has negative or non-finite weights; they must be finite and at least 0",
 }
 

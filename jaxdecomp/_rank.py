@@ -22,7 +22,7 @@ from jaxdecomp._operators.dense import Dense
 from jaxdecomp._problems.base import Pairs, Settings, Target
 from jaxdecomp._problems.hermitian import Hermitian
 from jaxdecomp._problems.singular import Singular
-from jaxdecomp._rounding import FLOOR, MAX_FLOOR, direct_floor
+from jaxdecomp._rounding import CANCELLED, FLOOR, MAX_FLOOR, direct_floor
 from jaxdecomp._solvers.base import Fallback, Solver
 from jaxdecomp._solvers.direct import Direct
 from jaxdecomp._solvers.gram import ViaGram
@@ -35,8 +35,6 @@ Result = TypeVar("Result")
 Pose = Callable[[Any, Settings, Target], tuple[Singular, Array]]
 
 _FIRST_CAP = 16
-# Below this many eps of ‖A‖², a difference of squares has too few digits left.
-_CANCELLED = 4096
 
 
 class Found(NamedTuple):
@@ -200,12 +198,11 @@ def rank_within(
         rank, tail = cut(jnp.zeros_like(total))
     else:
         rank, tail = cut(jnp.maximum(total - jnp.sum(fixed), 0))
-        rank, tail = when(
-            problem.usable & (tail < _CANCELLED * eps * total), measured, (rank, tail)
-        )
+        rank, tail = when(problem.usable & (tail < CANCELLED * eps * total), measured, (rank, tail))
     # The values carry their own second derivative, which the core's diagonal lacks.
     kept = jnp.where(
         jnp.arange(problem.k) < rank, (subspace.pairs(None)[0] / subspace.scale) ** 2, 0
     )
-    tail, total = tail + vanishing(live - jnp.sum(kept)), total + vanishing(live)
+    moves = tail > allowed_error(0 * error, columns) ** 2 * total  # at zero it has a kink
+    tail, total = tail + moves * vanishing(live - jnp.sum(kept)), total + vanishing(live)
     return rank, root(tail * reciprocal(total))

@@ -42,6 +42,8 @@ CROWDED = 4.0
 NULL = 2.0
 # A squared singular value within this many of zero may be out of order, whatever its residual.
 RESOLVED = 1000
+# Below this many eps of its terms, a difference of squares has too few digits left.
+CANCELLED = 4096
 # As NULL, for a spread of data, which whitening would magnify. Centring adds its own rounding.
 NULL_IN_DATA = 8.0
 # A column whose deviation is within this many roundings of its mean is constant.

@@ -22,6 +22,7 @@ class Status(enum.IntEnum):
     BAD_WEIGHTS = 6
     NOT_DEFINITE = 7
     OUT_OF_DOMAIN = 8
+    EMPTY_COLUMN = 9
 
 
 def fault(condition: Array, status: Status) -> Array:

@@ -63,10 +63,11 @@ CALLS = {
     "sketch": (lambda a: jd.randomized_svd(a, 4, n_iter=2), SQUARE),
     "pca": (lambda x: round_trip(jd.pca(x, 4, whiten=True, weights=x[:, 0]), x), TALL),
     "sparse pca": (lambda a: round_trip(jd.pca(sparse(a), 4), sparse(a)), SQUARE),
+    "holes": (lambda x: round_trip(jd.pca(x, 2, missing="fit"), x), (300, 8)),
     "moments": (lambda x: jd.pca(jd.moments(x).merge(jd.moments(x)), 4), (3000, 30)),
     "whiten": (jd.whiten, (3000, 30)),
     "within": (lambda a: used(jd.svd(a, 4, error=0.5)), TALL),
-    "polar": (jd.polar, TALL),
+    "polar": (lambda a: jd.polar(jnp.matmul(a.T, a, precision="highest")), TALL),
     "funm": (lambda a: jd.funm(a, jnp.exp, a[0], max_iter=50), SQUARE),
     "logdet": (
         lambda a: jd.logdet(jd.operator(lambda v: jnp.tile(a[0], 9) * v, jnp.tile(a[0], 9))),

@@ -30,7 +30,7 @@ def every_call(x):
         model.reconstruction_error(x),
         jd.moments(x).merge(jd.moments(x)).covariance,
         jd.whiten(x, eps=0.1),
-        jd.polar(x[:3, :2]),
+        jd.polar(a),
         jd.logdet(a).value,
         function.T @ a.diagonal(),
         jd.lanczos(a, 3, start=a.diagonal()),

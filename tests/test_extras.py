@@ -7,15 +7,17 @@ import jax
 import matplotlib
 import numpy as np
 import pytest
-from helpers import gaussian
+from helpers import compilations, gaussian
 from sklearn import datasets, decomposition
 from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
 import jaxdecomp as jd
 from jaxdecomp import plot
 from jaxdecomp.__main__ import main
+from jaxdecomp._pca.evidence import most_probable_rank
 from jaxdecomp.sklearn import PCA
 
 matplotlib.use("agg")
@@ -98,3 +100,46 @@ def test_plots_draw_their_data_on_the_given_axes():
     assert np.trapezoid(*axes[4].lines[0].get_data()[::-1]) == pytest.approx(1, abs=1e-3)
     with pytest.raises(ValueError, match="one batch member"):
         plot.scree(jax.tree.map(lambda x: x[None], model))
+
+
+@pytest.mark.parametrize("shape", [(100, 12), (12, 30)])
+def test_estimator_drops_in(shape):
+    x = gaussian((shape[0], 4)) @ gaussian((4, shape[1]), seed=1) + 0.3 * gaussian(shape, seed=2)
+    arguments = decomposition.PCA().get_params()
+    assert arguments.items() <= PCA().get_params().items()
+    for k in (3, 0, *["mle"] * (shape[0] > shape[1])):
+        ours, theirs = (kind(k, svd_solver="full").fit(x) for kind in (PCA, decomposition.PCA))
+        assert ours.n_components_ == theirs.n_components_
+        assert ours.noise_variance_ == pytest.approx(theirs.noise_variance_)
+        np.testing.assert_allclose(ours.get_covariance(), theirs.get_covariance(), atol=1e-9)
+        np.testing.assert_allclose(ours.get_precision(), theirs.get_precision(), atol=1e-9)
+        np.testing.assert_allclose(ours.score_samples(x), theirs.score_samples(x))
+
+
+def test_minkas_choice_is_that_of_scikit_learn():
+    for seed in range(30):
+        x = gaussian((40, 12), seed=seed) * np.linspace(1, 0.1, 12) ** (seed / 15)
+        theirs = decomposition.PCA("mle").fit(x).n_components_
+        assert most_probable_rank(np.linalg.eigvalsh(np.cov(x.T))[::-1], 40) == theirs
+
+
+def test_a_search_shares_its_compiled_code():
+    x = gaussian((203, 20)) * np.where(np.arange(20) < 5, 4, 1)
+    PCA(1).fit(x[:162])
+    with compilations() as compiled:
+        PCA(1).fit(x[:163])
+    assert not compiled
+    assert GridSearchCV(PCA(), {"n_components": [2, 5, 12]}).fit(x).best_params_ == {
+        "n_components": 5
+    }
+
+
+def test_estimator_with_holes():
+    wines = WINE.astype("Float64").mask(np.random.default_rng(0).random(WINE.shape) < 0.05)
+    with pytest.raises(ValueError, match="'alcohol'.*missing="):
+        PCA(3).fit(wines)
+    model = PCA(3, standardize=True, missing="fit")
+    assert (
+        make_pipeline(model, LogisticRegression()).fit(wines, CULTIVAR).score(wines, CULTIVAR) > 0.9
+    )
+    assert np.isfinite(model.impute(wines)).all() and np.isfinite(model.score(wines))

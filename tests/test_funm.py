@@ -63,6 +63,12 @@ def test_functions_that_could_hide_from_the_first_nodes():
         assert relative_error(found, exact(a, lambda w, s=shape: bump(w, *s, np), x)) < 1e-4
 
 
+def test_a_step_beyond_the_first_nodes():
+    a, x = with_eigenvalues(np.logspace(-4, 0, N), np.float32), gaussian(N, np.float32)
+    found = jd.funm(a, lambda w: w > 1.03e-3, x)
+    assert relative_error(found, exact(a, lambda w: w > 1.03e-3, x)) < 1e-3
+
+
 def test_time_evolution_matches_scipy_past_the_kept_vectors():
     n = 3000
     a = path_laplacian(n) + scipy.sparse.diags_array(np.linspace(-1, 1, n) ** 2)

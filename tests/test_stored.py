@@ -40,6 +40,7 @@ def test_pca_and_moments_go_on(stored):
     new = jd.pca(x, 2, whiten=True, init=old)
     assert jax.tree.structure(old) == jax.tree.structure(new)
     assert relative_error(old.transform(x), new.transform(x)) < 1e-5
+    assert relative_error(old.score_samples(x), new.score_samples(x)) < 1e-4
     merged = stored["moments"].merge(jd.moments(x[8:]))
     assert relative_error(merged.covariance, np.cov(x.T)) < 1e-5
 
@@ -48,4 +49,5 @@ def test_the_estimator_goes_on(stored):
     x, estimator = stored["x"], stored["estimator"]
     assert relative_error(estimator.transform(x), stored["scores"]) < 1e-5
     whole = jd.pca(x, 2, whiten=True, standardize=True)
+    assert estimator.get_params()["svd_solver"] == "auto" and np.isfinite(estimator.score(x))
     assert relative_error(estimator.partial_fit(x[8:]).transform(x), whole.transform(x)) < 1e-4

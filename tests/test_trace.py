@@ -39,6 +39,13 @@ def test_error_bars_are_honest_and_dominant_values_add_no_noise():
         assert np.median(estimates.error) < limit
 
 
+def test_a_count_beyond_the_first_nodes_and_a_diagonal_with_no_scatter():
+    values = np.logspace(-4, 0, 400, dtype=np.float32)
+    for a in (with_eigenvalues(values, np.float32), np.diag(values)):
+        count, error = jd.trace(hidden(a), lambda w: w > 1e-3)
+        assert abs(count - 300) <= 3 * error < 15
+
+
 def test_the_trace_of_any_square_operator():
     a = gaussian((300, 300), np.float32) + 5 * np.eye(300, dtype=np.float32)
     assert_honest(jax.vmap(lambda key: jd.trace(hidden(a), key=key))(KEYS), np.trace(a))

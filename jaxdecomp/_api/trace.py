@@ -23,7 +23,7 @@ from jaxdecomp._problems.base import Settings, Target
 from jaxdecomp._problems.hermitian import Hermitian
 from jaxdecomp._quadrature.models import Spectrum, by_series
 from jaxdecomp._quadrature.nodes import Heights
-from jaxdecomp._quadrature.plan import Rule, elementwise, may_fall_back, run
+from jaxdecomp._quadrature.plan import MAX_STEPS, Rule, elementwise, may_fall_back, run
 from jaxdecomp._quadrature.recurrence import Memory, Recurrence
 from jaxdecomp._quadrature.sampling import (
     Sampled,
@@ -41,7 +41,6 @@ _PROBES, _MAX_PROBES = 32, 4096
 # Up to these sizes the exact answer takes no longer: for any input, for the eigenvalues of an
 # array, and for its Cholesky factor.
 _SMALL, _DECOMPOSED, _FACTORED = 256, 512, 2048
-_MEMORY = Memory(steps=2048, kept=2, ring=2, orthogonal=False)
 _ADVICE = "the quadrature would take over 2048 steps; use float64, a smoother f or more jitter"
 
 
@@ -152,7 +151,9 @@ def _trace(
             operator, units = congruent(operator, even, operator.dtype), -2 * jnp.sum(jnp.log(even))
         problem = Hermitian.pose(operator, Target(0), settings, None, by_entries=False)
         heights = Heights(f, problem.shift, problem.survey.scale)
-        solve = partial(_solve, operator.has_costly_products, probes, is_log, fallback)
+        solve = partial(
+            _solve, operator.has_costly_products, _most_steps(operator), probes, is_log, fallback
+        )
         (value, error), sampled, status, failed = deferred(solve, (problem, heights))
         rule = Rule(_forward, _backward, partial(_dense, is_log), _series)
         value = rule.attached(
@@ -161,6 +162,13 @@ def _trace(
         return Estimate(value + units, error + epsilon(zero.dtype) * units), status
 
     return over_batch(member, operator.batch_shape)(operator)
+
+
+def _most_steps(operator: Operator) -> int:
+    """Beyond a third of the size, the probes' own eigenproblems cost more than the fallback."""
+    return (
+        min(max(operator.shape[0] // 3, 150), MAX_STEPS) if may_fall_back(operator) else MAX_STEPS
+    )
 
 
 def _of_diagonal(
@@ -191,7 +199,12 @@ def _exact(
 
 
 def _solve(
-    costly: bool, count: int, is_log: bool, fallback: bool, point: tuple[Hermitian, Heights]
+    costly: bool,
+    steps: int,
+    count: int,
+    is_log: bool,
+    fallback: bool,
+    point: tuple[Hermitian, Heights],
 ) -> tuple[Estimate, Sampled, Array, Array | None]:
     problem, f = point
     problem = dataclasses.replace(problem, operator=problem.operator.prepared())
@@ -201,7 +214,12 @@ def _solve(
     dominant = dominant_pairs(problem, f, 8 if size > 64 else 2, size)
     probes = signs(settings, n, count, problem.operator.dtype)
     found = sample(
-        Recurrence.of(problem, _MEMORY), dominant, probes, f, settings.tol, problem.usable
+        Recurrence.of(problem, Memory(steps, 2, 2, False)),
+        dominant,
+        probes,
+        f,
+        settings.tol,
+        problem.usable,
     )
     estimate = Estimate(_summed(found, f), found.error)
     status = first_fault(

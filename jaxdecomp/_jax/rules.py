@@ -189,6 +189,26 @@ ad.primitive_transposes[_ruled] = _transpose
 batching.fancy_primitive_batchers[_ruled] = _batch
 
 
+def linear_solve(
+    apply: Callable[[Any, Any], Any],
+    solve: Callable[[Any, Any], Any],
+    solve_transposed: Callable[[Any, Any], Any],
+    point: Any,
+    rhs: Any,
+) -> Any:
+    """`solve(point, rhs)`, with the derivatives of the x for which `apply(point, x) = rhs`."""
+
+    def tangent(along: Along, x: Any, point: Any, rhs: Any) -> Any:
+        return solved(point, along(lambda p, b: jax.tree.map(jnp.subtract, b, apply(p, x))))
+
+    def apply_transposed(point: Any, x: Any) -> Any:
+        return jax.vjp(functools.partial(apply, point), x)[1](x)[0]
+
+    transpose = functools.partial(linear_solve, apply_transposed, solve_transposed, solve)
+    solved = with_tangent(tangent, transpose=transpose, like=rhs)(solve)
+    return solved(point, rhs)
+
+
 def deferred(function: Callable[[Any], Any], argument: Any) -> Any:
     """`function(argument)` as a constant, traced once its platform and its batch are known."""
     return with_tangent(unchanged, vmap=vmap_in_cache)(function)(jax.lax.stop_gradient(argument))

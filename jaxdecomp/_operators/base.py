@@ -59,6 +59,11 @@ class Operator(abc.ABC):
         block, restore = as_block(self, x)
         return restore(times(self, block))
 
+    __array_ufunc__ = None  # so that NumPy leaves `x @ op` to the method below
+
+    def __rmatmul__(self, x: Any) -> Any:
+        raise TypeError("an operator applies from the left; write op.T @ x for x @ op")
+
     @property
     def T(self) -> "Operator":
         return self.turned(conjugated=False)

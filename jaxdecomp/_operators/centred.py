@@ -15,9 +15,9 @@ from jax import Array
 from jaxdecomp._jax.control import stored
 from jaxdecomp._jax.platform import by_platform
 from jaxdecomp._jax.pytree import pytree, static
-from jaxdecomp._kernels.products import matmul
+from jaxdecomp._kernels.products import column_dots, matmul, squared
 from jaxdecomp._kernels.scaling import power_of_two
-from jaxdecomp._operators.base import Operator
+from jaxdecomp._operators.base import Operator, Scaled
 from jaxdecomp._operators.dense import CACHED_ENTRIES, Dense, sum_over_slabs
 from jaxdecomp._operators.sparse import Sparse
 
@@ -105,6 +105,19 @@ class CentredImplicitly(Operator):
         absent = _absent_weight(sparse, self.stored, weights[:, 0])
         present = sparse.sum_by_column(weight.astype(terms.dtype) * terms)
         return (present + absent.astype(terms.dtype) * f(-offset * column))[None]
+
+    def row_squares(self) -> Array:
+        """Σⱼ |zᵢⱼ|², for rows whose factors are 1."""
+        if not isinstance(self.base, Sparse):
+            return Scaled(self, jnp.ones((), self.dtype), True).by_columns(
+                lambda z: column_dots(z, z)[None]
+            )[0]
+        sparse, offset, column = self.base, self.offset[0], self.column[0]
+        assert self.stored is not None
+        absent = squared(offset * column)
+        terms = squared((sparse.data - sparse.at_columns(offset)) * sparse.at_columns(column))
+        terms = jnp.where(self.stored, terms - sparse.at_columns(absent), 0)
+        return jnp.sum(absent) + sparse.adjoint().count_by_column(terms)
 
 
 Centred = CentredDense | CentredImplicitly

@@ -1,5 +1,7 @@
 """From whatever the user passes to an operator."""
 
+import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -39,7 +41,7 @@ def refuse_hidden_holes(x: Any) -> np.ndarray:
     return array
 
 
-def as_numbers(x: Any) -> Array | np.ndarray:
+def as_numbers(x: Any, names: Sequence[Any] | None = None) -> Array | np.ndarray:
     """A JAX array as it is; anything else as a numeric NumPy array, at its own precision."""
     if isinstance(x, Array):
         return x
@@ -54,9 +56,15 @@ def as_numbers(x: Any) -> Array | np.ndarray:
             return array.astype(np.float64)
         except (TypeError, ValueError):
             pass
-    dtypes = dict(getattr(x, "dtypes", {})) if array.ndim == 2 else {}  # of a data frame
-    names = [name for name, dtype in dtypes.items() if dtype.kind not in "biufc"]
-    culprit = f"columns {names} hold" if names else f"this {type(x).__name__} holds"
+    culprit = f"this {type(x).__name__} holds"
+    if array.ndim == 2:
+        labels = list(names or getattr(x, "columns", range(array.shape[1])))
+        others = [
+            label
+            for label, column in zip(labels, array.T, strict=True)
+            if not all(isinstance(cell, numbers.Number | np.bool_) for cell in column)
+        ]
+        culprit = f"columns {others} hold" if others else culprit
     raise TypeError(
         f"the input must be numbers, but {culprit} text, missing values or other objects; "
         "drop or encode them"
@@ -67,10 +75,10 @@ def as_array(x: Any) -> Array:
     """`x` on the device, in its working dtype."""
     if isinstance(x, Array) and x.dtype == working_dtype(x.dtype) and not x.weak_type:
         return x
-    numbers = as_numbers(x)
+    values = as_numbers(x)
     # Cast on the host: with x64 off, JAX would wrap int64 around to int32 on the way.
     with np.errstate(over="ignore"):
-        return jnp.asarray(numbers.astype(working_dtype(numbers.dtype), copy=False))
+        return jnp.asarray(values.astype(working_dtype(values.dtype), copy=False))
 
 
 def as_operator(a: Any) -> Operator:

@@ -1,17 +1,43 @@
 """From rows to scores and back."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxdecomp._jax.transforms import compiled, over_batch
+from jaxdecomp._jax.transforms import compiled, is_traced, over_batch
 from jaxdecomp._kernels.products import adjoint, matmul, squared
+from jaxdecomp._kernels.scaling import root
 from jaxdecomp._operators.centred import Centred
 from jaxdecomp._operators.convert import as_array, as_numbers
 from jaxdecomp._operators.dense import Dense
 from jaxdecomp._pca.data import Data, as_data, as_weights, is_array_like, shifted
+from jaxdecomp._pca.holes import holes_as_nan
+from jaxdecomp._pca.likelihood import Gaussian, log_density, posterior
+
+
+class Variances(NamedTuple):
+    """The part of a fitted PCA that makes it a Gaussian, in standardised units."""
+
+    components: Array
+    along: Array
+    noise: Array
+
+    def resolved(self) -> tuple[Array, Array]:
+        """The deviations along the components and of the noise. None is below rounding error."""
+        (k, d), info = self.components.shape, jnp.finfo(self.along.dtype)
+        least = jnp.maximum(lax.stop_gradient(info.eps**2 * jnp.sum(self.along) / d), info.tiny)
+        noise = jnp.maximum(self.noise if k < d else self.along[-1], least)
+        return jnp.sqrt(jnp.where(self.along >= noise, self.along, noise)), jnp.sqrt(noise)
+
+    def gaussian(self) -> Gaussian:
+        along, noise = self.resolved()
+        lengths = root(1 - (noise / along) ** 2) * along
+        return Gaussian(lengths[:, None] * self.components, jnp.zeros((), along.dtype), noise)
 
 
 class Coding(NamedTuple):
@@ -23,10 +49,28 @@ class Coding(NamedTuple):
     encoder: Array  # (d, k), from standardised rows to scores
     decoder: Array  # (k, d), back again
 
-    def encode(self, x: Any) -> Array:
+    def encode(self, x: Any, variances: Variances | None) -> Array:
+        """With `variances`, the rows may have holes."""
+        return self._by_row(_transform, x, variances, 1)
+
+    def filled(self, x: Any, variances: Variances) -> Array:
+        if not is_array_like(x):
+            raise TypeError("impute takes a dense table, with NaN for its holes")
+        return self._by_row(_filled, x, variances, 1)
+
+    def log_densities(self, x: Any, variances: Variances) -> Array:
+        return self._by_row(_log_densities, x, variances, 0)
+
+    def _by_row(
+        self, program: Callable[..., Array], x: Any, variances: Variances | None, axes: int
+    ) -> Array:
+        """`program` gives each row so many `axes`."""
+        is_dense = variances is not None and is_array_like(x)
+        x = holes_as_nan(x) if is_dense else x
+        holes = is_dense and (is_traced(x) or bool(np.isnan(jax.device_get(x)).any()))
         data, is_vector = self._rows(x)
-        scores = _transform(self, data)
-        return jnp.squeeze(scores, -2) if is_vector else scores
+        found = program((self, variances), data, holes=holes)
+        return jnp.squeeze(found, -1 - axes) if is_vector else found
 
     def decode(self, scores: Any) -> Array:
         scores = as_array(scores) if is_array_like(scores) else as_data(scores).operator
@@ -56,9 +100,9 @@ class Coding(NamedTuple):
         return data, is_vector
 
 
-def _paired(apply: Any, model: Coding, rows: Any, row_batch: tuple[int, ...]) -> Array:
+def _paired(apply: Any, model: Any, rows: Any, row_batch: tuple[int, ...]) -> Array:
     """`apply(model, rows)` for each batch member of the model, of the rows, or of both."""
-    model_batch = model.mean.shape[:-1]
+    model_batch = jax.tree.leaves(model)[0].shape[:-1]  # of the mean
     if not model_batch:
         return over_batch(lambda rows: apply(model, rows), row_batch)(rows)
     if not row_batch:
@@ -76,10 +120,71 @@ def _standardized(model: Coding, data: Data, live: Array | None) -> Centred:
     return dataclasses.replace(centred, column=(1 / model.scale[None]).astype(dtype))
 
 
+Model = tuple[Coding, Variances]
+
+
+def _expected(model: Model, data: Data) -> Array:
+    """The standardised rows, with each hole at its expected value."""
+    rows, gaussian = _with_holes(model[0], data), model[1].gaussian()
+    return jnp.where(
+        jnp.isnan(rows), matmul(posterior(gaussian, rows).latent.T, gaussian.loadings), rows
+    )
+
+
+def _with_holes(model: Coding, data: Data) -> Array:
+    holes = jnp.isnan(data.operator.entries())
+    # A NaN in any product would reach the gradient.
+    whole = jax.tree.map(lambda x: jnp.where(holes, 0, x), data)
+    return jnp.where(holes, jnp.nan, _standardized(model, whole, None).entries())
+
+
 @compiled
-def _transform(model: Coding, data: Data) -> Array:
-    def member(model: Coding, data: Data) -> Array:
-        return _standardized(model, data, None).prepared().matmul(model.encoder)
+def _transform(model: Model, data: Data, *, holes: bool) -> Array:
+    def member(model: Model, data: Data) -> Array:
+        if holes:
+            return matmul(_expected(model, data), model[0].encoder)
+        return _standardized(model[0], data, None).matmul(model[0].encoder)
+
+    return _paired(member, model, data, data.operator.batch_shape)
+
+
+@compiled
+def _filled(model: Model, data: Data, *, holes: bool) -> Array:
+    def member(model: Model, data: Data) -> Array:
+        rows, coding = data.operator.entries(), model[0]
+        return (
+            jnp.where(jnp.isnan(rows), _expected(model, data) * coding.scale + coding.mean, rows)
+            if holes
+            else rows
+        )
+
+    return _paired(member, model, data, data.operator.batch_shape)
+
+
+@compiled
+def _log_densities(model: Model, data: Data, *, holes: bool) -> Array:
+    def member(model: Model, data: Data) -> Array:
+        (coding, variances), (k, d) = model, model[1].components.shape
+        is_complex = jnp.iscomplexobj(variances.components)
+        stretch = jnp.log(coding.scale) * (1 + is_complex)
+        if holes:
+            rows = _with_holes(coding, data)
+            return posterior(variances.gaussian(), rows).log_density - jnp.sum(
+                jnp.where(jnp.isnan(rows), 0, stretch), axis=1
+            )
+        centred, (along, noise) = _standardized(coding, data, None), variances.resolved()
+        scores = centred.matmul(adjoint(variances.components))
+        distance = jnp.sum(squared(scores / along), axis=1)
+        if k < d and isinstance(centred, Dense):
+            distance += jnp.sum(
+                squared((centred.entries() - matmul(scores, variances.components)) / noise), axis=1
+            )
+        elif k < d:
+            distance += (
+                jnp.maximum(centred.row_squares() - jnp.sum(squared(scores), axis=1), 0) / noise**2
+            )
+        log_determinant = 2 * (jnp.sum(jnp.log(along)) + (d - k) * jnp.log(noise))
+        return log_density(d, log_determinant, distance, is_complex) - jnp.sum(stretch)
 
     return _paired(member, model, data, data.operator.batch_shape)
 

@@ -24,6 +24,7 @@ from jaxdecomp._operators.convert import (
 )
 from jaxdecomp._operators.dense import Dense
 from jaxdecomp._operators.sparse import Sparse
+from jaxdecomp._pca.padding import with_spare_rows
 from jaxdecomp._status import Status, fault, first_fault
 
 _FAINT = 1e-3
@@ -73,6 +74,18 @@ def as_weights(weights: Any, operator: Operator) -> Array | None:
             f"got {weights.dtype}{list(weights.shape)}"
         )
     return jnp.broadcast_to(weights.astype(jnp.finfo(operator.dtype).dtype), shape)
+
+
+def samples(x: Any, weights: Any, pads: bool) -> tuple[Data, Array | None]:
+    """The data and its weights; if it `pads`, with a round number of rows."""
+    if pads and (weights is None or np.shape(weights) == x.shape[:1]):
+        x, weights = with_spare_rows(x, weights if weights is None else as_numbers(weights))
+    data = as_data(x)
+    return data, as_weights(weights, data.operator)
+
+
+def weight_fault(weights: Array) -> Array:
+    return fault(~jnp.all((weights >= 0) & jnp.isfinite(weights)), Status.BAD_WEIGHTS)
 
 
 def split_sum(large: Array, small: Array) -> tuple[Array, Array]:
@@ -173,7 +186,7 @@ def summarize(data: Data, weights: Array | None, center: bool) -> Summary:
         concentration=jnp.sum((w * per_weight) ** 2),
         faint=None if weights is None else w < _FAINT,
         status=first_fault(
-            fault(~jnp.all((given >= 0) & jnp.isfinite(given)), Status.BAD_WEIGHTS),
+            weight_fault(given),
             fault(~jnp.all(jnp.isfinite(spread) & jnp.isfinite(variance)), Status.NOT_FINITE),
         ),
     )

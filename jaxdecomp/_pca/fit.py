@@ -4,44 +4,55 @@ import dataclasses
 import numbers
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from jaxdecomp._api.options import check_k, check_method, make_settings, start_from_rows, use_of
-from jaxdecomp._failure import Info, rescaled
+from jaxdecomp._api.options import (
+    check_choice,
+    check_k,
+    check_method,
+    make_settings,
+    start_from_rows,
+    use_of,
+)
+from jaxdecomp._failure import ConvergenceError, rescaled
 from jaxdecomp._jax.transforms import beside, compiled, is_traced, over_batch
-from jaxdecomp._kernels.products import adjoint, column_norms, inner, matmul, real_diagonal
+from jaxdecomp._kernels.products import column_norms, inner, real_diagonal
 from jaxdecomp._kernels.scaling import power_of_two, reciprocal, root
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.centred import Centred
 from jaxdecomp._operators.dense import Dense
 from jaxdecomp._operators.survey import Survey
-from jaxdecomp._pca.data import Data, Summary, as_data, as_weights, bessel, length, summarize
+from jaxdecomp._pca.axes import Axes, Recipe, Scaling, choose_scaling, pca_result, variance_outside
+from jaxdecomp._pca.data import Data, Summary, bessel, is_array_like, length, samples, summarize
+from jaxdecomp._pca.holes import holes_as_nan, refuse_holes
+from jaxdecomp._pca.missing import fit_with_holes
 from jaxdecomp._pca.moments import Moments
 from jaxdecomp._pca.names import column_order, names_of
+from jaxdecomp._pca.padding import may_pad, roomier_k
 from jaxdecomp._pca.result import PCAResult, first_components
 from jaxdecomp._pipeline import decompose, reads_entries, run
 from jaxdecomp._problems.base import Problem, Settings, Target
 from jaxdecomp._problems.hermitian import Hermitian
 from jaxdecomp._problems.singular import Singular
 from jaxdecomp._rank import Found, Ranking, host_maximum
-from jaxdecomp._rounding import CONSTANT, NULL, NULL_IN_DATA
+from jaxdecomp._rounding import NULL_IN_DATA
 from jaxdecomp._solvers.base import Solver
 from jaxdecomp._solvers.choose import choose
+from jaxdecomp._solvers.direct import Direct
 from jaxdecomp._status import first_fault
-from jaxdecomp._subspace.matrix_function import Curve, hermitian_function
 from jaxdecomp._subspace.subspace import Subspace
 
-
-class Recipe(NamedTuple):
-    center: bool
-    standardize: bool
-    whiten: bool
+_SLOW_FIT = (
+    "the fit to the cells that are there did not converge. Lower k, above all if rows have fewer "
+    "cells than that; or raise max_iter, loosen tol, or pass strict=False to take the best effort, "
+    "which this error holds as .result"
+)
 
 
 def pca(
@@ -52,6 +63,7 @@ def pca(
     center: bool = True,
     standardize: bool = False,
     whiten: bool = False,
+    missing: Literal["error", "fit"] = "error",
     method: str = "auto",
     tol: ArrayLike | None = None,
     max_iter: ArrayLike | None = None,
@@ -71,6 +83,8 @@ def pca(
         center: subtract each column's mean.
         standardize: divide each column by its standard deviation.
         whiten: give the scores unit variance, and zero in directions with no variance.
+        missing: with `"fit"`, find the probabilistic PCA that makes the cells that are there most
+            likely. NaN, `None`, `pd.NA`, `NaT` and masked cells are missing.
         method: as in `svd`. So are `tol`, `max_iter`, `key` and `strict`.
         init: an earlier result, or its `components`, to start from and to align signs with.
 
@@ -83,50 +97,83 @@ def pca(
     ((200, 2), (1, 3))
     """
     check_method(method)
-    recipe = Recipe(bool(center), bool(standardize), bool(whiten))
+    check_choice("missing", missing, ("error", "fit"))
+    recipe = Recipe(bool(center), bool(standardize), bool(whiten), missing == "fit")
     rows, names = init, x.feature_names if isinstance(x, Moments) else names_of(x)
     if isinstance(init, PCAResult):
         order = column_order(names, init.feature_names)
         rows = init.components if order is None else init.components[..., np.array(order)]
         names = names or init.feature_names
+    is_table = not isinstance(x, Moments) and is_array_like(x)
+    is_share = isinstance(k, numbers.Real) and not isinstance(k, numbers.Integral)
+    if recipe.fills and (is_share or not is_table):
+        raise ValueError(
+            'missing="fit" takes an integer k, and a dense table with NaN for its holes'
+        )
+    x = holes_as_nan(x) if is_table else x
     fit: Callable[..., PCAResult]
     kind: type[Problem]
+    pads = (
+        may_pad(x)
+        and method == "auto"
+        and init is max_iter is None
+        and not is_traced((weights, tol, key, strict))
+    )
     if isinstance(x, Moments):
         if weights is not None:
             raise ValueError("moments have no rows to weight; pass weights to moments(x) instead")
         source: Any = dataclasses.replace(x, feature_names=None)
         operator: Operator = Dense(x._spread)
         method, kind, fit = "lanczos" if method == "randomized" else method, Hermitian, _fit_moments
+        shape = operator.shape
     else:
-        data = as_data(x)
-        operator, kind, fit = data.operator, Singular, _fit_data
-        source = (data, as_weights(weights, operator))
-        check_rows(operator)
-    settings = make_settings(operator, tol, max_iter, key)
-
-    use = use_of(init, max_iter, strict)
+        source = samples(x, weights, pads)
+        operator, kind, fit = source[0].operator, Singular, _fit_data
+        shape = x.shape if pads else operator.shape
+        check_rows(shape)
+    count, settings = (
+        check_k(None if is_share else k, shape),
+        make_settings(operator, tol, max_iter, key),
+    )
+    has_holes = recipe.fills and (is_traced(x) or bool(np.isnan(jax.device_get(x)).any()))
 
     def solver_for(count: int) -> Solver:
+        use = use_of(init, max_iter, strict)
         return choose(kind, operator, Target(count), method, start=use, left_wanted=False)
 
     def fit_with(count: int, solver: Solver, found: Found | None = None) -> PCAResult:
-        program = partial(fit, target=Target(count), recipe=recipe)
-        model = run(program, source, rows, settings, found, solver=solver, strict=strict)
-        return dataclasses.replace(model, feature_names=names)
+        program = partial(fit_with_holes if has_holes else fit, target=Target(count), recipe=recipe)
+        try:
+            return run(program, source, rows, settings, found, solver=solver, strict=strict)
+        except ValueError:
+            if is_table and not is_traced(source):
+                refuse_holes(operator.entries(), source[1], names, recipe.fills)
+            raise
+        except ConvergenceError as error:
+            raise ConvergenceError(_SLOW_FIT, error.result) if has_holes else error from None
 
-    if isinstance(k, numbers.Real) and not isinstance(k, numbers.Integral):
-        check_k(None, operator.shape)
-        pose = None if isinstance(x, Moments) else _Deviations(recipe)
-        return _fit_share(Ranking(operator, source, pose, settings, solver_for), fit_with, float(k))
-    count = check_k(k, operator.shape)
-    return fit_with(count, solver_for(count))
+    if is_share:
+        ranking = Ranking(
+            operator,
+            source,
+            None if isinstance(x, Moments) else _Deviations(recipe),
+            settings,
+            solver_for,
+        )
+        model = _fit_share(ranking, fit_with, float(k))  # type: ignore[arg-type]
+    elif has_holes:
+        model = fit_with(count, Direct())
+    else:
+        room = roomier_k(count, shape) if pads else count
+        model = first_components(fit_with(room, solver_for(room)), count)
+    return dataclasses.replace(model, feature_names=names)
 
 
-def check_rows(operator: Operator) -> None:
-    if operator.shape[0] < 2:
+def check_rows(shape: tuple[int, ...]) -> None:
+    if shape[0] < 2:
         raise ValueError(
-            f"a variance divides by n − 1, so it takes at least two rows (samples), "
-            f"but the shape is {operator.shape}"
+            "a variance divides by n − 1, so it takes at least two rows (samples), "
+            f"but the shape is {shape}"
         )
 
 
@@ -148,7 +195,7 @@ def _fit_share(ranking: Ranking, fit_with: Callable[..., PCAResult], share: floa
 
     error = beside(ranking.source, (1 - share) ** 0.5, ranking.settings.tol.dtype)
     model, count = ranking.fewest(error, with_count)
-    return model if count == model.components.shape[-2] else first_components(model, k=count)
+    return first_components(model, count)
 
 
 @compiled
@@ -170,28 +217,6 @@ class _Deviations(NamedTuple):
             summary, self.recipe.standardize, None, settings, target, False
         )
         return problem, scaling.total / problem.survey.scale**2
-
-
-class Scaling(NamedTuple):
-    """From columns in their own units to the matrix that is decomposed, with entries near 1."""
-
-    factor: Array  # per column
-    scale: Array  # per column: what `standardize` divides by
-    size: Array  # the decomposed matrix times this is in the units of the result
-    total: Array  # its total variance
-
-
-def choose_scaling(unit: Array, variance: Array, resolution: Array, standardize: bool) -> Scaling:
-    """`variance` is each column's, in units of `unit`², and `resolution` its entries' rounding."""
-    if standardize:
-        deviation = root(variance)
-        deviation = jnp.where(deviation * unit <= CONSTANT * resolution, 0, deviation)
-        factor, size = reciprocal(deviation), jnp.ones((), unit.dtype)
-        scale = jnp.where(deviation > 0, deviation * unit, 1)
-    else:
-        size = power_of_two(jnp.max(unit))
-        factor, scale = length(unit) / size, jnp.ones_like(unit)
-    return Scaling(factor, scale, size, jnp.sum(variance * factor * factor))
 
 
 def scaled_deviations(summary: Summary, standardize: bool) -> tuple[Centred, Scaling]:
@@ -259,9 +284,15 @@ def _fit_data(
         )
         (deviations, (vectors, _)), core = subspace.pairs(start), subspace.unscaled()[0]
         floor = null_deviations(summary, scaling, subspace)
-        axes = _Axes(vectors, deviations, subspace.bases[0], inner(core, core), floor)
+        basis, core = subspace.bases[0], inner(core, core)
+        variances = summary.variance[0] * bessel(summary.concentration) * scaling.factor**2
+        fixed = lax.stop_gradient(scaled_deviations(summary, recipe.standardize)[0])
+        rest = variance_outside(
+            variances, basis, core, fixed.entries if fixed.storage == "array" else None
+        )
+        axes = Axes(vectors, deviations, basis, core, floor, rest)
         mean = (summary.mean[0], summary.mean_low[0])
-        return _result(axes, scaling, mean, summary.concentration, info, recipe)
+        return pca_result(axes, scaling, mean, summary.concentration, info, recipe)
 
     operator = source[0].operator
     return over_batch(member, operator.batch_shape)(
@@ -300,58 +331,10 @@ def _fit_moments(
         (variances, (vectors,)), (core, _, errors) = subspace.pairs(start), subspace.unscaled()
         deviations, (basis,) = root(variances), subspace.bases
         floor = jnp.sqrt(NULL_IN_DATA * errors) + data_noise(m._resolution, scaling, basis)
-        axes = _Axes(vectors, deviations, basis, core, floor)
+        rest = variance_outside(real_diagonal(covariance.matrix), basis, core)
+        axes = Axes(vectors, deviations, basis, core, floor, rest)
         info = rescaled(info, reciprocal(lax.stop_gradient(jnp.maximum(deviations, floor))))
-        return _result(axes, scaling, mean, m._concentration, info, recipe)
+        return pca_result(axes, scaling, mean, m._concentration, info, recipe)
 
     start = start_from_rows(Dense(source._spread), rows, target.k)
     return over_batch(member, source.weight.shape)(source, start)
-
-
-class _Axes(NamedTuple):
-    vectors: Array  # (d, k)
-    deviations: Array
-    basis: Array
-    core: Array  # the covariance in that basis
-    floor: Array  # deviations below this are rounding error
-
-
-def _power(exponent: float, variances: Array) -> Array:
-    return jnp.where(variances > 0, jnp.where(variances > 0, variances, 1) ** exponent, 0)
-
-
-def _result(
-    axes: _Axes,
-    scaling: Scaling,
-    mean: tuple[Array, Array],
-    concentration: Array,
-    info: Info,
-    recipe: Recipe,
-) -> PCAResult:
-    encoder = decoder = axes.vectors
-    if recipe.whiten:
-        # V Λ^p is Q T^p Qᴴ V. Through the core, its derivative keeps the coupling at ties.
-        turn, null = inner(axes.basis, axes.vectors), lax.stop_gradient(axes.floor) ** 2 / NULL
-
-        def power(exponent: float) -> Array:
-            curve = Curve.of(Partial(partial(_power, exponent)), axes.core, null)
-            scaled = matmul(axes.basis, matmul(hermitian_function(curve, axes.core), turn))
-            return jnp.where(curve.points > 0, scaled, 0)
-
-        size = scaling.size.astype(encoder.dtype)
-        encoder, decoder = power(-0.5) / size, power(0.5) * size
-    deviations = axes.deviations * scaling.size
-    sqrt_degrees = root(reciprocal(concentration) - 1)  # √(n − 1), for the effective n
-    return PCAResult(
-        components=adjoint(axes.vectors),
-        explained_variance=deviations**2,
-        explained_variance_ratio=axes.deviations**2 * reciprocal(scaling.total),
-        singular_values=deviations * sqrt_degrees,
-        mean=mean[0],
-        scale=scaling.scale,
-        info=rescaled(info, scaling.size * lax.stop_gradient(sqrt_degrees)),
-        _mean_low=mean[1],
-        _encoder=encoder,
-        _decoder=adjoint(decoder),
-        _basis=axes.basis,
-    )

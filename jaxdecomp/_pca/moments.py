@@ -10,10 +10,20 @@ from jax import Array, lax
 
 from jaxdecomp._failure import brief, refuse_bad_input
 from jaxdecomp._jax.pytree import pytree, static
-from jaxdecomp._jax.transforms import compiled, over_batch
+from jaxdecomp._jax.transforms import compiled, is_traced, over_batch
 from jaxdecomp._kernels.scaling import power_of_two, reciprocal
-from jaxdecomp._pca.data import Data, as_data, as_weights, bessel, length, split_sum, summarize
+from jaxdecomp._operators.convert import as_numbers
+from jaxdecomp._pca.data import (
+    Data,
+    bessel,
+    is_array_like,
+    length,
+    samples,
+    split_sum,
+    summarize,
+)
 from jaxdecomp._pca.names import Names, column_order, names_of
+from jaxdecomp._pca.padding import may_pad
 
 
 @pytree
@@ -84,9 +94,9 @@ def moments(x: Any, *, weights: Any = None) -> Moments:
     >>> bool(jnp.allclose(streamed.components, jd.pca(x, 2).components, atol=1e-4))
     True
     """
-    data = as_data(x)
+    table = as_numbers(x) if is_array_like(x) else x
+    data, weights = samples(table, weights, may_pad(table) and not is_traced(weights))
     operator = data.operator
-    weights = as_weights(weights, operator)
     if operator.shape[0] == 0:
         padding = np.zeros((*operator.batch_shape, 1, operator.shape[1]), operator.dtype)
         found = moments(padding, weights=np.zeros(1))

@@ -70,7 +70,7 @@ def whiten(x: Any, *, weights: Any = None, eps: ArrayLike = 1e-5) -> Array:
     operator = data.operator
     if operator.storage != "array":
         raise TypeError("whitened rows are dense; for sparse data use pca(x, k, whiten=True)")
-    check_rows(operator)
+    check_rows(operator.shape)
     if np.ndim(eps) != 0 or (not is_traced(eps) and not 0 <= float(eps) < float("inf")):  # type: ignore[arg-type]
         raise ValueError(f"eps must be a finite number, at least 0, but got {eps!r}")
     target = Target(check_k(None, operator.shape))

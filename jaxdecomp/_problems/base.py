@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import ClassVar, Literal, NamedTuple, TypeVar
 
@@ -12,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxdecomp._jax.pytree import pytree, static
-from jaxdecomp._jax.rules import Along, with_tangent
+from jaxdecomp._jax.rules import linear_solve
 from jaxdecomp._kernels.conjugate_residual import Descent
 from jaxdecomp._kernels.products import column_dots, column_norms
 from jaxdecomp._kernels.random import fold, random_block, seed_from
@@ -279,20 +278,9 @@ def hermitian_solve(
     point: Point,
     rhs: Sides,
 ) -> Sides:
-    """`solve(point, rhs)`, with the derivatives of the x for which `apply(point, x) = rhs`.
-
-    `apply` must be Hermitian at this `point`, though not beside it.
-    """
-
-    def tangent(along: Along, x: Sides, point: Point, rhs: Sides) -> Sides:
-        return solved(point, along(lambda p, b: jax.tree.map(jnp.subtract, b, apply(p, x))))
-
-    def apply_transposed(point: Point, x: Sides) -> Sides:
-        return jax.vjp(functools.partial(apply, point), x)[1](x)[0]
+    """`linear_solve`, for an `apply` that is Hermitian at this `point`, though not beside it."""
 
     def solve_transposed(point: Point, b: Sides) -> Sides:
         return jax.tree.map(jnp.conj, solve(point, jax.tree.map(jnp.conj, b)))
 
-    transpose = functools.partial(hermitian_solve, apply_transposed, solve_transposed)
-    solved = with_tangent(tangent, transpose=transpose, like=rhs)(solve)
-    return solved(point, rhs)
+    return linear_solve(apply, solve, solve_transposed, point, rhs)

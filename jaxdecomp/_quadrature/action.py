@@ -1,8 +1,8 @@
 """f(A) x ≈ Q f(T) e₁, run to a tolerance.
 
 The error is exactly h(A) q for the next vector q, where h(λ) = β eₘᵀ f[λ, T] e₁ holds the divided
-differences of f. So the largest |h| on the spectrum bounds it. We take that over the nodes and an
-even grid between them.
+differences of f. So the largest |h| on the spectrum bounds it. We take that over the nodes, an
+even grid between them, and a few points beyond.
 """
 
 from typing import NamedTuple
@@ -12,12 +12,12 @@ from jax import Array
 
 from jaxdecomp._jax.control import batch_max, repeat
 from jaxdecomp._kernels.scaling import power_of_two, reciprocal
-from jaxdecomp._quadrature.nodes import Heights, Nodes, divided_differences, finite, on_nodes
+from jaxdecomp._quadrature.nodes import Heights, Nodes, finite, on_nodes, remainders
 from jaxdecomp._quadrature.recurrence import Recurrence, Run
 
 _GRID = 256
 _FIRST_TEST = 12
-# An f that has been zero at every node may yet have a peak between them, or a step beyond them.
+# An f that has been zero at every node may yet have a narrow peak between them.
 _SURELY_ZERO = 256
 
 
@@ -38,12 +38,9 @@ def _judged(f: Heights, nodes: Nodes, tol: Array, eps: Array, count: Array) -> A
     length = jnp.linalg.norm(unit * finite(weighted))
 
     grid = jnp.linspace(jnp.min(values), jnp.max(values), _GRID)
-    differences, noise = divided_differences(f, jnp.append(values, grid), values)
-    share = nodes.first * nodes.last * unit
-    # Each entry of the vectors errs by eps, however small it is.
-    blur = eps * (jnp.abs(nodes.first) * jnp.linalg.norm(nodes.last) + jnp.abs(nodes.last)) * unit
-    noise = jnp.sum(noise * jnp.abs(share) + jnp.abs(differences) * blur / 2, axis=1)
-    error = jnp.max(jnp.abs(jnp.sum(differences * share, axis=1)) - noise, initial=0)
+    error = unit * jnp.max(
+        remainders(f, nodes, jnp.hstack([values, grid, nodes.beyond_ends()]), eps)
+    )
 
     moved = jnp.abs(
         unit * finite(nodes.weighted(f(values + eps * (nodes.sizes + jnp.abs(f.shift))) - heights))

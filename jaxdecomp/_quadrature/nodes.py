@@ -9,12 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdecomp._jax.control import repeat
 from jaxdecomp._jax.program import Program
 from jaxdecomp._jax.pytree import pytree, static
-from jaxdecomp._kernels.full import full_eigh
-from jaxdecomp._kernels.products import inner, matmul, real_diagonal
-from jaxdecomp._kernels.scaling import epsilon, power_of_two, reciprocal
+from jaxdecomp._kernels.graded import graded_eigh
+from jaxdecomp._kernels.products import matmul
+from jaxdecomp._kernels.scaling import epsilon, reciprocal
 from jaxdecomp._quadrature.recurrence import Run
 from jaxdecomp._rounding import FLOOR, NULL
 
@@ -23,9 +22,6 @@ from jaxdecomp._rounding import FLOOR, NULL
 _SIZES = (24, 60, 150, 400, 1000, 2048)
 # Columns are decomposed together up to this many entries.
 _AT_ONCE = 2**21
-# Values this many times below the largest are decomposed again, at their own scale.
-_STEEP = 256
-_MAX_PASSES = 4
 
 
 @pytree
@@ -73,37 +69,21 @@ class Nodes(NamedTuple):
         """g(T) e₁ for each column of `heights`, which are those of g."""
         return matmul(self.vectors.astype(heights.dtype), self.weighted(heights))
 
+    def beyond_ends(self) -> Array:
+        """Points at which the spectrum may yet lie: within a residual of the extreme values."""
+        shares, values = jnp.arange(1, 9, dtype=self.values.dtype) / 8, self.values
+
+        def reach(end: Array) -> Array:
+            return jnp.max(jnp.where(values == end, jnp.abs(self.last), 0)) * shares
+
+        return jnp.append(values.min() - reach(values.min()), values.max() + reach(values.max()))
+
     def leave_domain(self, heights: Array) -> Array:
         """Whether f is not finite at an end. Nodes inside may lie in a gap of the spectrum."""
         used = self.first != 0
         ends = self.values == jnp.max(jnp.where(used, self.values, -jnp.inf))
         ends |= self.values == jnp.min(jnp.where(used, self.values, jnp.inf))
         return jnp.any(used & ends & ~jnp.isfinite(heights))
-
-
-def graded_eigh(matrix: Array) -> tuple[Array, Array]:
-    """Eigenpairs in no order, with the small values as accurate as the entries allow.
-
-    A library errs by eps·‖T‖, which would bias a logarithm. But Sᴴ T S is right entry by entry.
-    """
-    State = tuple[Array, Array, Array, Array, Array]
-    in_place = jnp.diag(jnp.linspace(3, 2, len(matrix), dtype=matrix.real.dtype))
-
-    def one_pass(state: State) -> State:
-        core, vectors, small, _, passes = state
-        block = jnp.where(small & small[:, None], core, 0)
-        block /= power_of_two(2 * jnp.max(jnp.sum(jnp.abs(block), axis=0))) * 2
-        values, turn = full_eigh(block + jnp.where(small, 0, in_place))
-        values = jnp.abs(jnp.where(values < 1.5, values, jnp.nan))
-        vectors = matmul(vectors, turn)
-        core = inner(vectors, matmul(matrix, vectors))
-        small = _STEEP * values < jnp.nanmax(values)
-        return core, vectors, small, jnp.sum(small) > 1, passes + 1
-
-    identity, yes = jnp.eye(len(matrix), dtype=matrix.dtype), jnp.bool_(True)
-    start = matrix, identity, jnp.ones(len(matrix), bool), yes, jnp.int32(0)
-    core, vectors, *_ = repeat(lambda state: state[3] & (state[4] < _MAX_PASSES), one_pass, start)
-    return real_diagonal(core), vectors
 
 
 def _nodes(f: Heights, alpha: Array, beta: Array, count: Array) -> Nodes:
@@ -174,3 +154,16 @@ def divided_differences(f: Heights, x: Array, y: Array) -> tuple[Array, Array]:
     noise = jnp.where(gap == 0, 0, error * reciprocal(jnp.abs(gap)))
     noise = jnp.where(smooth, jnp.minimum(noise, jnp.abs(bend)), noise)
     return finite(jnp.where(smooth, mean, rise * reciprocal(gap))), finite(noise)
+
+
+def remainders(f: Heights, nodes: Nodes, points: Array, eps: Array) -> Array:
+    """|h| at the points, less its rounding error, for h(λ) = β eₘᵀ f[λ, T] e₁.
+
+    That is (f − p) / π, where p meets f at the nodes, and π is the next orthonormal polynomial.
+    """
+    differences, noise = divided_differences(f, points, nodes.values)
+    share = nodes.first * nodes.last
+    # Each entry of the vectors errs by eps, however small it is.
+    blur = eps * (jnp.abs(nodes.first) * jnp.linalg.norm(nodes.last) + jnp.abs(nodes.last))
+    noise = jnp.sum(noise * jnp.abs(share) + jnp.abs(differences) * blur / 2, axis=1)
+    return jnp.maximum(jnp.abs(jnp.sum(differences * share, axis=1)) - noise, 0)

@@ -20,9 +20,8 @@ from jaxdecomp._status import Status
 Result = TypeVar("Result")
 
 MAX_STEPS = 2048
-# Input that is not an array may be made dense up to this size: for a fallback, whose memory XLA
-# reserves in any case, and for a second derivative.
-_MAX_FALLBACK, _MAX_CURVED = 1024, 2048
+# Input that is not an array may be made dense up to this size. XLA reserves the memory for it.
+_MAX_DENSE = 2048
 # A length that no f has by chance, to see what f does to the axis of the values.
 _MARK = 7919
 
@@ -66,9 +65,7 @@ def memory_for(operator: Operator, columns: int, steps: int) -> Memory:
 
 
 def may_fall_back(operator: Operator) -> bool:
-    return operator.shape[0] <= _MAX_FALLBACK or (
-        operator.storage == "array" and not operator.sharded
-    )
+    return operator.shape[0] <= _MAX_DENSE or (operator.storage == "array" and not operator.sharded)
 
 
 class Rule(NamedTuple):
@@ -97,7 +94,7 @@ class Rule(NamedTuple):
 
         known = lax.stop_gradient(known)
         slopes = either(self.forward, Moving.push), either(self.backward, Moving.pull)
-        small = failed is not None or arguments[0].shape[0] <= _MAX_CURVED
+        small = failed is not None or arguments[0].shape[0] <= _MAX_DENSE
         linear = first_order(*slopes, value, (known, failed), *arguments)
         slow = self.dense if small else self.series
 

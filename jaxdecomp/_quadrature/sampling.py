@@ -10,6 +10,7 @@ import scipy.special
 from jax import Array, lax
 
 from jaxdecomp._jax.control import repeat, when
+from jaxdecomp._kernels.graded import graded_eigh
 from jaxdecomp._kernels.orthonormal import orthonormalize
 from jaxdecomp._kernels.products import (
     column_dots,
@@ -24,18 +25,21 @@ from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.survey import mixture_error, with_mixture
 from jaxdecomp._problems.base import Problem, Settings
 from jaxdecomp._quadrature.action import applied, converge
-from jaxdecomp._quadrature.nodes import Heights, Nodes, finite, graded_eigh, on_nodes
+from jaxdecomp._quadrature.nodes import Heights, Nodes, finite, on_nodes, remainders
 from jaxdecomp._quadrature.recurrence import Recurrence, Run
 from jaxdecomp._solvers.lanczos import Lanczos
 
 # A pair is taken out if its residual is this share of its distance from the bulk, both in value and
 # in height. The bias is the square of that.
 _LOCKED = 3e-3
-# The depth grows until the quadrature error is this share of the sampling error.
+# The depth grows until the quadrature error is this share of the sampling error, or if that is
+# costly, until it is below it.
 _QUADRATURE_SHARE = 0.3
-_FIRST_DEPTH, _GROWTH = 7, 1.4
+_FIRST_DEPTH, _GROWTH, _COSTLY = 5, 1.4, 150
 # The gradient's vectors are this many times less accurate than the mean of f, within limits.
 _SLOPE_SLACK, _LOOSEST_SLOPE = 10, 1e-2
+# The bound on what lies beyond the nodes is this many times what it usually finds there.
+_BOUND_SLACK = 8
 _LINEAR_RANK = 16
 
 
@@ -134,13 +138,20 @@ def sample(
         sampling: Array
         quadrature: Array
         size: Array  # the root mean square of f
+        spread: Array  # its standard deviation
         undefined: Array
 
     def allowed(state: State) -> Array:
-        return (
-            _QUADRATURE_SHARE * state.sampling
-            + tol * (state.size + jnp.sum(jnp.abs(exact)) / rest) / 8
+        # Random signs have no scatter on a diagonal matrix. As the depth gets costly, it settles
+        # for the scatter that another basis would give.
+        usual = (
+            state.spread
+            * (2 / probes.size) ** 0.5
+            * jnp.minimum(state.run.depth / _COSTLY, 1).astype(tol.dtype) ** 8
         )
+        finest = tol * (state.size + jnp.sum(jnp.abs(exact)) / rest) / 8
+        share = jnp.clip(state.run.depth / (2 * _COSTLY), _QUADRATURE_SHARE, 1).astype(tol.dtype)
+        return share * jnp.maximum(state.sampling, usual) + finest
 
     def rule(nodes: Nodes) -> tuple[Array, ...]:
         used = nodes.first != 0
@@ -151,29 +162,52 @@ def sample(
         moved = jnp.abs(finite(f(values + recurrence.eps * nodes.sizes) - heights)) / 4 + jnp.abs(
             finite(bend)
         )
-        sums = (
-            jnp.sum(weights * heights),
-            _norm(nodes.first * heights),
-            jnp.sum(weights * moved),
+        mean, points = jnp.sum(weights * heights), nodes.beyond_ends()
+        # Beyond an end f may differ. The mass there is below 1 / π², and that end's weight.
+        inverse = jnp.abs(
+            jnp.sum(nodes.first * nodes.last * reciprocal(points[:, None] - values), axis=1)
         )
+        ends = jnp.stack(
+            [jnp.max(jnp.where(values == end, weights, 0)) for end in (values.min(), values.max())]
+        )
+        mass = jnp.minimum(inverse**2, jnp.repeat(ends, len(points) // 2))
+        hidden = (
+            jnp.max(remainders(f, nodes, points, recurrence.eps) * reciprocal(inverse) * mass)
+            / _BOUND_SLACK
+        )
+        sums = mean, _norm(nodes.first * (heights - mean)), jnp.sum(weights * moved), hidden
         return values, weights, *sums, nodes.leave_domain(heights), jnp.any(nodes.last != 0)
 
     def deepen(old: State) -> State:
         goal = jnp.maximum((_GROWTH * old.run.depth + 1).astype(jnp.int32), _FIRST_DEPTH)
         run = recurrence.advance(old.run, jnp.minimum(goal, steps))
-        values, weights, means, sizes, moved, undefined, unfinished = on_nodes(run, f, rule)
+        values, weights, means, spreads, moved, hidden, undefined, unfinished = on_nodes(
+            run, f, rule
+        )
         mean, sampling = _pooled(means, shares)
         # The changes fall about geometrically, and the error is the sum of those to come.
         change = jnp.where(old.run.depth == 0, jnp.inf, jnp.abs(mean - old.mean))
         ratio = jnp.where(jnp.isfinite(old.change), change / old.change, 1)
         ratio = jnp.clip(jnp.nan_to_num(ratio, nan=1), 0.2, 0.8)
-        size, rounding = jnp.sum(shares * sizes), jnp.sum(shares * moved)
+        spread, rounding, hidden = (jnp.sum(shares * x) for x in (spreads, moved, hidden))
+        size = jnp.hypot(jnp.abs(mean), spread)
         unseen = ~jnp.isfinite(change) | ((size == 0) & (run.depth < 128) & ~jnp.any(exact != 0))
-        quadrature = jnp.where(unseen, jnp.inf, change * ratio / (1 - ratio))
+        # One change can be small by chance, where f has a step.
+        quadrature = jnp.maximum(change * ratio / (1 - ratio), finite(old.change) / 8)
+        quadrature = jnp.where(unseen, jnp.inf, jnp.maximum(quadrature, hidden))
         quadrature = jnp.where(jnp.any(unfinished), quadrature, 0)
         sampling = jnp.hypot(sampling, rounding)
         return State(
-            run, values, weights, mean, change, sampling, quadrature, size, jnp.any(undefined)
+            run,
+            values,
+            weights,
+            mean,
+            change,
+            sampling,
+            quadrature,
+            size,
+            spread,
+            jnp.any(undefined),
         )
 
     def is_open(state: State) -> Array:
@@ -182,15 +216,7 @@ def sample(
 
     zero, empty = jnp.zeros_like(tol), jnp.zeros((probes.shape[1], steps), tol.dtype)
     first = State(
-        start,
-        empty,
-        empty,
-        0 * exact[0],
-        zero,
-        zero,
-        zero + jnp.inf,
-        zero,
-        zero != 0,
+        start, empty, empty, 0 * exact[0], zero, zero, zero + jnp.inf, zero, zero, zero != 0
     )
     end = repeat(is_open, deepen, first)
     values = jnp.where(end.weights > 0, end.values, end.values[0, 0])

@@ -1,0 +1,130 @@
+"""From principal axes, however they were found, to a result in the units of the data."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.tree_util import Partial
+
+from jaxdecomp._failure import Info, rescaled
+from jaxdecomp._jax.control import when
+from jaxdecomp._jax.rules import vanishing
+from jaxdecomp._kernels.products import adjoint, inner, matmul, real_diagonal, squared
+from jaxdecomp._kernels.scaling import epsilon, power_of_two, reciprocal, root
+from jaxdecomp._pca.data import length
+from jaxdecomp._pca.result import PCAResult
+from jaxdecomp._rounding import CANCELLED, CONSTANT, MAX_FLOOR, NULL
+from jaxdecomp._subspace.matrix_function import Curve, hermitian_function
+
+
+class Recipe(NamedTuple):
+    center: bool
+    standardize: bool
+    whiten: bool
+    fills: bool  # whether holes are fitted
+
+
+class Scaling(NamedTuple):
+    """From columns in their own units to the matrix that is decomposed, with entries near 1."""
+
+    factor: Array  # per column
+    scale: Array  # per column: what `standardize` divides by
+    size: Array  # the decomposed matrix times this is in the units of the result
+    total: Array  # its total variance
+
+
+def choose_scaling(unit: Array, variance: Array, resolution: Array, standardize: bool) -> Scaling:
+    """`variance` is each column's, in units of `unit`², and `resolution` its entries' rounding."""
+    if standardize:
+        deviation = root(variance)
+        deviation = jnp.where(deviation * unit <= CONSTANT * resolution, 0, deviation)
+        factor, size = reciprocal(deviation), jnp.ones((), unit.dtype)
+        scale = jnp.where(deviation > 0, deviation * unit, 1)
+    else:
+        size = power_of_two(jnp.max(unit))
+        factor, scale = length(unit) / size, jnp.ones_like(unit)
+    return Scaling(factor, scale, size, jnp.sum(variance * factor * factor))
+
+
+class Axes(NamedTuple):
+    vectors: Array  # (d, k)
+    deviations: Array
+    basis: Array
+    core: Array  # the covariance in that basis
+    floor: Array  # deviations below this are rounding error
+    rest: Array  # the variance outside them
+
+
+def _power(exponent: float, variances: Array) -> Array:
+    return jnp.where(variances > 0, jnp.where(variances > 0, variances, 1) ** exponent, 0)
+
+
+def pca_result(
+    axes: Axes,
+    scaling: Scaling,
+    mean: tuple[Array, Array],
+    concentration: Array,
+    info: Info,
+    recipe: Recipe,
+) -> PCAResult:
+    encoder = decoder = axes.vectors
+    if recipe.whiten:
+        # V Λ^p is Q T^p Qᴴ V. Through the core, its derivative keeps the coupling at ties.
+        turn, null = inner(axes.basis, axes.vectors), lax.stop_gradient(axes.floor) ** 2 / NULL
+
+        def power(exponent: float) -> Array:
+            curve = Curve.of(Partial(partial(_power, exponent)), axes.core, null)
+            scaled = matmul(axes.basis, matmul(hermitian_function(curve, axes.core), turn))
+            return jnp.where(curve.points > 0, scaled, 0)
+
+        size = scaling.size.astype(encoder.dtype)
+        encoder, decoder = power(-0.5) / size, power(0.5) * size
+    deviations = axes.deviations * scaling.size
+    sqrt_degrees = root(reciprocal(concentration) - 1)  # √(n − 1), for the effective n
+    return PCAResult(
+        components=adjoint(axes.vectors),
+        explained_variance=deviations**2,
+        explained_variance_ratio=axes.deviations**2 * reciprocal(scaling.total),
+        singular_values=deviations * sqrt_degrees,
+        mean=mean[0],
+        scale=scaling.scale,
+        noise_variance=axes.rest
+        / max(len(axes.basis) - len(deviations), 1)
+        * scaling.size
+        * scaling.size,
+        info=rescaled(info, scaling.size * lax.stop_gradient(sqrt_degrees)),
+        _mean_low=mean[1],
+        _encoder=encoder,
+        _decoder=adjoint(decoder),
+        _basis=axes.basis,
+        _fills=recipe.fills,
+    )
+
+
+def variance_outside(
+    variances: Array, basis: Array, core: Array, entries: Callable[[], Array] | None = None
+) -> Array:
+    """What the axes leave of the columns' `variances`. The `core` is the covariance in them.
+
+    Column by column, so that one in large units does not drown the others. Where the difference
+    cancels even so, it is measured on the `entries` of the deviations, if there are any.
+    """
+    live = jnp.sum(variances) - jnp.sum(real_diagonal(core))
+    if basis.shape[0] == basis.shape[1]:
+        return jnp.zeros_like(live)
+    (variances, basis, core), eps = lax.stop_gradient((variances, basis, core)), epsilon(live.dtype)
+    left = variances - jnp.sum(squared(basis) * real_diagonal(core), axis=1)
+    rest = jnp.sum(jnp.where(left > MAX_FLOOR * eps * variances, left, 0))
+
+    def measured() -> Array:
+        assert entries is not None
+        rows = entries()
+        for _ in range(2):
+            rows -= matmul(matmul(rows, basis), adjoint(basis))
+        return jnp.sum(squared(rows))
+
+    if entries is not None:
+        rest = when(rest < CANCELLED * eps * jnp.sum(variances), measured, rest)
+    return rest + vanishing(live)
