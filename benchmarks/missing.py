@@ -71,10 +71,11 @@ def holes(draw: Draw) -> str:
     if installed("statsmodels"):
         theirs = _by_statsmodels(holed)
         cosines = np.linalg.svdvals(np.asarray(model.components) @ theirs.loadings)
+        filled = np.where(np.isnan(holed), theirs.projection, holed)
         text += (
-            f" statsmodels has {error(np.where(np.isnan(holed), theirs.projection, holed)):.2f}, and "
-            f"the cosines between its components and ours have a median of {np.median(cosines):.3f} "
-            f"and a least of {cosines.min():.2f}."
+            f" statsmodels has {error(filled):.2f}, and the cosines of the angles between its "
+            f"subspace and ours have a median of {np.median(cosines):.3f} and a least of "
+            f"{cosines.min():.2f}."
         )
     figures = []
     for rows in (25_000, 100_000):

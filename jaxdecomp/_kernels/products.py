@@ -26,20 +26,20 @@ _TILE = 256
 
 
 def _fold_rows(
-    combine: Callable[[Array, Array], Array], reduction: Callable[..., Array], a: Array
+    combine: Callable[[Array, Array], Array], reduction: Callable[..., Array], a: Array, most: int
 ) -> Array:
     """`reduction(a, axis=0)`, where `combine` is its binary operation."""
-    if 0 < len(a) <= _WRITTEN_OUT:
+    if 0 < len(a) <= most:
         return functools.reduce(combine, [a[i] for i in range(len(a))])
     return reduction(a, axis=0)
 
 
-def column_sums(a: Array) -> Array:
-    return _fold_rows(jnp.add, jnp.sum, a)
+def column_sums(a: Array, written_out: int = _WRITTEN_OUT) -> Array:
+    return _fold_rows(jnp.add, jnp.sum, a, written_out)
 
 
 def column_maxima(a: Array) -> Array:
-    return _fold_rows(jnp.maximum, jnp.max, a)
+    return _fold_rows(jnp.maximum, jnp.max, a, _WRITTEN_OUT)
 
 
 def real_diagonal(a: Array) -> Array:
