@@ -5,6 +5,7 @@
 [3.0, 2.0]
 """
 
+from jaxdecomp._api.eig import eig
 from jaxdecomp._api.eigh import eigh
 from jaxdecomp._api.funm import funm
 from jaxdecomp._api.polar import polar
@@ -18,11 +19,12 @@ from jaxdecomp._pca.moments import Moments, moments
 from jaxdecomp._pca.result import PCAResult
 from jaxdecomp._pca.whitening import whiten
 from jaxdecomp._quadrature import LanczosResult, SpectralDensity, lanczos, spectral_density
-from jaxdecomp._results import EighResult, SVDResult, SVDWithin
+from jaxdecomp._results import EighResult, EigResult, SVDResult, SVDWithin
 from jaxdecomp._status import Status
 
 __all__ = [
     "ConvergenceError",
+    "EigResult",
     "EighResult",
     "Estimate",
     "Info",
@@ -34,6 +36,7 @@ __all__ = [
     "SVDWithin",
     "SpectralDensity",
     "Status",
+    "eig",
     "eigh",
     "funm",
     "hessian_operator",

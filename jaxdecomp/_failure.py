@@ -77,7 +77,7 @@ def brief(value: Any) -> str:
         return "pytree" if isinstance(value, dict | list | tuple) else type(value).__name__
     if is_traced(value) or value.ndim > 1 or not getattr(value, "is_fully_addressable", True):
         return f"{value.dtype}{list(value.shape)}"
-    formatter: Any = {"float_kind": "{:.4g}".format}
+    formatter: Any = dict.fromkeys(("float_kind", "complex_kind"), "{:.4g}".format)
     return np.array2string(np.asarray(value), threshold=6, separator=", ", formatter=formatter)
 
 

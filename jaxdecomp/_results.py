@@ -1,4 +1,4 @@
-"""The results of `eigh` and `svd`.
+"""The results of `eigh`, `eig` and `svd`.
 
 Beside the pairs, each holds its subspace and core. Their vectors are the same up to sign, but have
 derivatives at ties, so `reconstruct` is built from them.
@@ -44,7 +44,9 @@ class _Unpacks:
         return f"{type(self).__name__}({fields}converged={brief(self.info.converged)})"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_errors" not in state:  # format 1 has one error bound for all values
+        if (
+            "_errors" not in state and "_core" in state
+        ):  # format 1 has one error bound for all values
             sizes = abs(state["S" if "S" in state else "eigenvalues"])
             bound = jnp.finfo(sizes.dtype).eps * (sizes + sizes.max(axis=-1, keepdims=True))
             state = state | {"_errors": bound}
@@ -128,6 +130,37 @@ def _hermitian_product(basis: Array, core: Array, errors: Array, f: Program | No
         return matmul(scaled(basis, middle), adjoint(basis))
 
     return over_batch(member, core.shape[:-2])(basis, core, errors)
+
+
+@pytree
+class EigResult(_Unpacks):
+    """Eigenpairs of any matrix, with the wanted end first. Unpacks as `eigenvalues, eigenvectors`.
+
+    Attributes:
+        eigenvalues: `(..., k)`, complex.
+        eigenvectors: `(..., n, k)`, complex and of length 1. For an operator on pytrees, that
+            pytree with a last axis of k.
+        conditions: `(..., k)`, how many times as far as the matrix each value may move.
+        errors: `(..., k)`, how far each value may be off.
+        basis: `(..., n, k)`, orthonormal columns Q that span the invariant subspace.
+        core: `(..., k, k)`, the T in A Q = Q T. What does not depend on the choice of Q has exact
+            derivatives, also where values tie or are defective.
+        info: an `Info`.
+
+    >>> result = jd.eig(jnp.array([[2.0, 30.0], [0.0, -1.0]]), 1)
+    >>> result.eigenvalues.real.tolist(), result.conditions.round().tolist()
+    ([2.0], [10.0])
+    """
+
+    eigenvalues: Array
+    eigenvectors: Any
+    conditions: Array
+    errors: Array
+    basis: Array
+    core: Array
+    info: Info
+
+    _fields = ("eigenvalues", "eigenvectors")
 
 
 @pytree

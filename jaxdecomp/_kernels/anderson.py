@@ -1,7 +1,7 @@
 """A fixed point of a contraction, by Anderson's acceleration (Walker and Ni, 2011)."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -62,7 +62,8 @@ def fixed_point(step: Callable[[Array], Step], start: Array, tol: Array, max_ste
                 (change, state.change, state.changes),
             )
         )
-        last, change, images, changes = select(accepted, (new, change, *history), state[2:6])
+        kept: Any = select(accepted, (new, change, *history), state[2:6])
+        last, change, images, changes = kept
         reach = jnp.where(accepted, jnp.minimum(2 * state.reach, 1), state.reach / 4)
 
         gram = matmul(changes, changes.T) + 8 * epsilon(start.dtype) * jnp.eye(

@@ -180,6 +180,7 @@ def _log_densities(model: Model, data: Data, *, holes: bool) -> Array:
                 squared((centred.entries() - matmul(scores, variances.components)) / noise), axis=1
             )
         elif k < d:
+            assert not isinstance(centred, Dense)
             distance += (
                 jnp.maximum(centred.row_squares() - jnp.sum(squared(scores), axis=1), 0) / noise**2
             )

@@ -4,7 +4,7 @@ import dataclasses
 import numbers
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -204,14 +204,13 @@ def _count_above(ratios: Array, share: Array) -> Array:
     return jnp.sum((explained <= share) & (explained > 0), axis=-1) + 1
 
 
-class _Deviations(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Deviations:
     """A `Pose`."""
 
     recipe: Recipe
 
-    def __call__(
-        self, source: tuple[Data, Array | None], settings: Settings, target: Target
-    ) -> tuple[Singular, Array]:
+    def __call__(self, source: Any, settings: Settings, target: Target) -> tuple[Singular, Array]:
         summary = summarize(*source, self.recipe.center)
         problem, scaling = pose_deviations(
             summary, self.recipe.standardize, None, settings, target, False

@@ -184,7 +184,7 @@ def _implicit(
         return solve
 
     def tangent(along: Along, vector: Array, _: Array, *rest: Any) -> Array:
-        pushed = along(lambda _, *rest: step((vector, *rest), vector))
+        pushed = along(lambda _, table, units, __: units.step(center, table, vector).image)
         return linear_solve(apply, solver(False), solver(True), (vector, *rest), pushed)
 
     return with_tangent(tangent)(lambda vector, *_: vector)(vector, table, units, settings)

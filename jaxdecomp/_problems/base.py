@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import ClassVar, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -91,6 +91,7 @@ class Pairs(NamedTuple):
     # By-products that make the derivative cheaper.
     dropped: tuple[Array, Array] | None = None  # all other values, and their vectors V
     gram: tuple[Array, Array] | None = None  # Aᴴ A, and whether it resolves these pairs
+    conditions: Array | None = None  # of the values, where they may exceed 1
 
 
 class Gap(NamedTuple):
@@ -114,7 +115,10 @@ Outside = Callable[["Problem", Pairs, Array], tuple[Array, Array]]
 
 @pytree
 class Problem(abc.ABC):
-    """One batch member. Only `source` is differentiable."""
+    """One batch member. Only `source` is differentiable.
+
+    `General` has solvers and a rule of its own, and lacks the methods that assume real values.
+    """
 
     operator: Operator  # what solvers work on: the input over its scale, less `shift`, never wide
     source: Operator  # the same, but not shifted
@@ -123,7 +127,7 @@ class Problem(abc.ABC):
     settings: Settings
     start: Array | None  # guesses at V; zero columns are ignored
     target: Target = static()
-    known: Pairs | None = dataclasses.field(default=None, kw_only=True)  # see `Known`
+    known: Any = dataclasses.field(default=None, kw_only=True)  # what an earlier run has found
 
     has_mass: ClassVar[bool] = False  # whether there is a B
 
@@ -157,17 +161,18 @@ class Problem(abc.ABC):
     def ritz(self, values: Array, vectors: Sides) -> Ritz:
         return Ritz(values, vectors, self.images(vectors), self.duals(vectors))
 
-    @abc.abstractmethod
     def extend(self, new_part: Extenders, block: Array, seed: Array) -> tuple[Sides, Sides]:
-        """The vectors that `block` adds to a basis, and their images."""
+        """The vectors that `block` adds to a basis, and their images: a step of block Lanczos."""
+        vectors = (new_part[0](block, seed),)
+        return vectors, self.images(vectors)
 
-    @abc.abstractmethod
     def decompose(self, matrix: Array) -> tuple[Array, Sides]:
         """All pairs of an array, the largest value first."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def rotate(self, square: Array) -> Sides:
         """All vectors of a nearly diagonal array, slowly, but with no library's errors."""
+        raise NotImplementedError
 
     def side(self, values: Array) -> Array:
         """+1 for each value that is wanted for being high, and −1 for being low."""
@@ -263,13 +268,13 @@ class Problem(abc.ABC):
 
     # Beyond the kept pairs.
 
-    @abc.abstractmethod
     def gap(self, pairs: Pairs, bars: Array, nearest: Array | slice) -> Gap:
         """The systems for `bars`. `nearest` picks the kept pair that each bar belongs to."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def subspace(self, pairs: Pairs, outside: Outside) -> Subspace:
         """The pairs in the input's own terms, as a differentiable function of it."""
+        raise NotImplementedError
 
 
 def hermitian_solve(

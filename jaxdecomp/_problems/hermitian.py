@@ -19,7 +19,6 @@ from jaxdecomp._kernels.stacks import on_whole_batch
 from jaxdecomp._operators.base import HermitianPart, Operator, Scaled
 from jaxdecomp._operators.survey import survey_hermitian
 from jaxdecomp._problems.base import (
-    Extenders,
     Gap,
     Outside,
     Pairs,
@@ -89,11 +88,6 @@ class Hermitian(Problem):
 
     def images(self, vectors: Sides) -> Sides:
         return (self.operator.matmul(vectors[0]),)
-
-    def extend(self, new_part: Extenders, block: Array, seed: Array) -> tuple[Sides, Sides]:
-        """A step of block Lanczos, with full reorthogonalisation."""
-        vectors = (new_part[0](block, seed),)
-        return vectors, self.images(vectors)
 
     def decompose(self, matrix: Array) -> tuple[Array, Sides]:
         values, vectors = full_eigh(matrix)

@@ -9,12 +9,14 @@ from jaxdecomp._kernels.svd import JACOBI_SVD
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.outline import Outline
 from jaxdecomp._problems.base import Problem, Target
+from jaxdecomp._problems.general import General
 from jaxdecomp._problems.hermitian import Hermitian
 from jaxdecomp._problems.least import Least
 from jaxdecomp._problems.pencil import Pencil
 from jaxdecomp._solvers.base import ByPlatform, Fallback, Solver
 from jaxdecomp._solvers.costs import ACCELERATOR, CPU
 from jaxdecomp._solvers.direct import Direct
+from jaxdecomp._solvers.direct_eig import DirectEig
 from jaxdecomp._solvers.gram import ViaGram
 from jaxdecomp._solvers.lanczos import Lanczos
 from jaxdecomp._solvers.newton import GUARDS, Newton
@@ -29,6 +31,9 @@ _MAX_FALLBACK = 2**20
 _MAX_GATHERED = 2**26
 # Up to this size, no iteration with a preconditioner or a B is as fast as a full decomposition.
 _SMALL = 256
+
+# Up to this size, a full decomposition of a general matrix takes under a second.
+_DENSE_EIG = 1024
 
 # From this length on, a function's fallback is chosen for its memory. It may be a model's Hessian.
 _LONG_VECTORS = 2**18
@@ -71,7 +76,7 @@ def choose(
     )
     solver = _for_any_platform(case, method)
     if (
-        isinstance(solver.expected, Direct)
+        isinstance(solver.expected, Direct | DirectEig)
         and operator.storage != "array"
         and short * long > MAX_DENSIFIED
     ):
@@ -92,6 +97,8 @@ def _for_any_platform(case: Case, method: str) -> Solver:
 
 
 def _chosen(case: Case, method: str) -> Solver:
+    if case.kind is General:
+        return _for_general(case, method)
     if case.kind is Pencil:
         return _for_pencil(replace(case, kind=Hermitian), method)
     if case.kind is Least:
@@ -105,6 +112,26 @@ def _chosen(case: Case, method: str) -> Solver:
         return Fallback(first, _careful(replace(case, start=None)))
     named = {"randomized": _randomized, "lanczos": _iterative, "dense": Case.direct}
     return named.get(method, _fastest)(case)
+
+
+def _for_general(case: Case, method: str) -> Solver:
+    """A narrow block is quickest. One of k columns misses no copy, and takes over in doubt."""
+    k, direct = case.target.k, DirectEig()
+    narrow, wide = case.arnoldi(), case.arnoldi(block=k)
+    if narrow is None or method == "dense" or (method == "auto" and case.short <= 96 + 4 * k):
+        return direct
+    at_hand = method == "auto" and _may_fall_back(case)
+    if at_hand and case.short <= _DENSE_EIG:
+        return Fallback(replace(narrow, patience=case.patience), direct)
+    solver = Fallback(narrow, wide) if wide and narrow.block < k else narrow
+    if at_hand:
+        rest = (
+            Fallback(replace(wide, patience=case.patience), direct)
+            if wide and narrow.block < k
+            else direct
+        )
+        solver = Fallback(replace(narrow, patience=case.patience), rest)
+    return solver
 
 
 def _for_pencil(case: Case, method: str) -> Solver:

@@ -46,7 +46,7 @@ class Growing(Lanczos):
 
         first = self._first_state(problem)
         if earlier is not None:
-            (rows,), core, rest, _ = earlier.basis
+            (rows,), core, rest, *_ = earlier.basis
             basis = first.basis._replace(
                 rows=(first.basis.rows[0].at[: len(rows)].set(rows),),
                 core=first.basis.core.at[: len(core), : len(core)].set(core),

@@ -7,7 +7,7 @@ measures its pairs once, at the end, and leaves any doubt to a fallback.
 
 import dataclasses
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -44,6 +44,7 @@ class RowBasis(NamedTuple):
     core: Array
     rest: Array  # the part of the last products that lies outside the basis
     cleared: Array | None  # whether it does so to rounding, and needs no second projection
+    coupling: Array | None = None  # for Arnoldi, with A Q = Q core + rest · coupling
 
 
 class State(NamedTuple):
@@ -58,6 +59,7 @@ class State(NamedTuple):
     steps: Array  # blocks to add before the next test
     total: Array  # blocks so far
     cycle: Array
+    extra: Any = None  # a subclass's own
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,14 +77,16 @@ class Lanczos(Solver):
 
     def solve(self, problem: Problem) -> Pairs:
         problem = dataclasses.replace(problem, operator=problem.operator.prepared())
+        return self._pairs(problem, self._converged(problem))
+
+    def _converged(self, problem: Problem) -> State:
         cycles = jnp.minimum(problem.settings.max_iter, self.patience)
 
         def unfinished(state: State) -> Array:
             has_room = self._has_room(state) | (state.cycle < cycles)
             return problem.usable & (state.excess > 1) & has_room
 
-        state = repeat(unfinished, partial(self._advance, problem), self._first_state(problem))
-        return self._pairs(problem, state)
+        return repeat(unfinished, partial(self._advance, problem), self._first_state(problem))
 
     def spanned(self, problem: Problem) -> RowBasis:
         """A full basis, with no test and no restart."""
@@ -112,7 +116,7 @@ class Lanczos(Solver):
             cycle=jnp.int32(1),
         )
 
-    def _restarted(self, state: State, basis: RowBasis) -> RowBasis:
+    def _restarted(self, problem: Problem, state: State, basis: RowBasis) -> RowBasis:
         padding = 0, self.size - self.keep
         rows = tuple(
             old.at[: self.keep].set(from_rows(old, turn[:, : self.keep]).T).at[self.keep :].set(0)
@@ -130,7 +134,9 @@ class Lanczos(Solver):
         """The basis after the next steps, its filled columns, those steps, and its restarts."""
         # A loop of no or one pass, since a branch would copy the basis.
         full = (state.filled == self.size).astype(jnp.int32)
-        basis = lax.fori_loop(0, full, lambda _, basis: self._restarted(state, basis), state.basis)
+        basis = lax.fori_loop(
+            0, full, lambda _, basis: self._restarted(problem, state, basis), state.basis
+        )
         start = jnp.where(full, self.keep, state.filled)
         steps = jnp.minimum(state.steps, (self.size - start) // self.block)
 
@@ -174,21 +180,33 @@ class Lanczos(Solver):
             core = lax.dynamic_update_slice_in_dim(core, adjoint(column), position, 0)
         return RowBasis(rows, core, rest, cleared)
 
-    def _advance(self, problem: Problem, state: State) -> State:
-        basis, filled, steps, full = self._grown(problem, state)
+    def _tested(self, problem: Problem, state: State, basis: RowBasis, filled: Array) -> State:
+        """`state`, with the Ritz pairs of the `basis` and how far they are from converged."""
         values, turns, width = small_pairs(problem, basis.core, filled, self.keep)
         last = lax.dynamic_slice_in_dim(turns[-1], filled - self.block, self.block)
         squares = jnp.sum(last.conj() * matmul(inner(basis.rest, basis.rest), last), axis=0)
         residuals, width = jnp.sqrt(jnp.abs(squares)), jnp.maximum(width, state.width)
         excess = jnp.max(residuals[: problem.k] / self._allowed(problem, values, width))
         excess = jnp.where(self._is_sound(filled, turns), excess, jnp.nan)
+        return state._replace(
+            values=values, turns=turns, residuals=residuals, width=width, excess=excess
+        )
 
+    def _advance(self, problem: Problem, state: State) -> State:
+        basis, filled, steps, full = self._grown(problem, state)
+        tested = self._tested(problem, state, basis, filled)
+        excess = tested.excess
         # Convergence speeds up as it goes, so aim at little more than half of the way.
         rate = 1.6 * jnp.log(state.excess / excess) / steps.astype(excess.dtype)
         needed = jnp.where(rate > 0, jnp.minimum(jnp.log(excess) / rate, self.size), self.size)
         needed = jnp.maximum(jnp.where(excess > 1, jnp.ceil(needed), 0), self.stride)
-        counts = filled, batch_max(needed.astype(jnp.int32)), state.total + steps
-        return State(basis, values, turns, residuals, width, excess, *counts, state.cycle + full)
+        return tested._replace(
+            basis=basis,
+            filled=filled,
+            steps=batch_max(needed.astype(jnp.int32)),
+            total=state.total + steps,
+            cycle=state.cycle + full,
+        )
 
     def _allowed(self, problem: Problem, values: Array, width: Array) -> Array:
         noise = problem.flat_rounding().eps * jnp.maximum(jnp.abs(values[0]), jnp.abs(values[-1]))

@@ -6,6 +6,7 @@ from typing import Literal
 
 from jaxdecomp._problems.base import Problem, Target
 from jaxdecomp._problems.hermitian import Hermitian
+from jaxdecomp._solvers.arnoldi import Arnoldi
 from jaxdecomp._solvers.chebyshev import Chebyshev
 from jaxdecomp._solvers.costs import Costs
 from jaxdecomp._solvers.davidson import Davidson
@@ -150,6 +151,21 @@ class Case:
             cycle = steps * self.costs.step + self.costs.eigh(size, self.words)
             patience = min(patience, 4 + math.ceil(self.direct_time / cycle))
         return Unbroken(block, keep, size, patience, audited=audited)
+
+    def arnoldi(self, block: int | None = None) -> Arnoldi | None:
+        """None if no useful basis is much smaller than the matrix."""
+        k = self.target.k
+        streamed = self.storage == "array" and self.product_time(1) > self.costs.step
+        block = block or (4 if streamed else min(k, 2))
+        keep = block * math.ceil((1.25 * k + 6) / block)
+        size = min(
+            keep + block * max(20 // block, 8, keep // block), 2 * self.short // 3 // block * block
+        )
+        return (
+            Arnoldi(block, keep, size, patience=2**31 - 1, stride=4)
+            if size >= keep + 3 * block
+            else None
+        )
 
     def refinement(self) -> Lanczos | None:
         """From k pairs that are known to be the leading ones."""

@@ -46,7 +46,7 @@ class Unbroken(Lanczos):
             np.int32((self.size - self.keep) // self.block),
         )
         start = (
-            self._restarted(state, state.basis),
+            self._restarted(problem, state, state.basis),
             restarts * self.keep,
             state.basis.rest,
             jnp.bool_(False),

@@ -1,0 +1,148 @@
+"""A v = λ v for any square A. Its `Pairs` hold the eigenvectors, then a basis of their span."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdecomp._jax.control import repeat
+from jaxdecomp._jax.pytree import pytree
+from jaxdecomp._jax.rules import Along, linear_solve, with_tangent
+from jaxdecomp._kernels.products import inner, matmul, project_out
+from jaxdecomp._kernels.scaling import epsilon
+from jaxdecomp._operators.base import Operator, Scaled
+from jaxdecomp._operators.survey import survey_general
+from jaxdecomp._operators.views import widened
+from jaxdecomp._problems.base import Pairs, Problem, Settings, Target
+from jaxdecomp._rounding import MAX_FLOOR, Sides
+
+# From the problem, its pairs, the core, a right-hand side and whether to transpose, to a solution.
+Sylvester = Callable[["General", Pairs, Array, Array, bool], Array]
+
+# Two values are unresolved within this many error bounds. Rounding spreads a Jordan block into a
+# ring, whose values lie 2π bounds apart.
+_LINKED = 8
+# A condition number above this is to blame for a value that has no right digit.
+ILL_CONDITIONED = 100
+
+
+@pytree
+class General(Problem):
+    operator: Scaled
+
+    @classmethod
+    def pose(
+        cls,
+        operator: Operator,
+        target: Target,
+        settings: Settings,
+        start: Array | None,
+        by_entries: bool,
+    ) -> "General":
+        frozen, settings = lax.stop_gradient((operator, settings))
+        survey, ready = survey_general(frozen, settings.seed(0), by_entries)
+        working, source = (Scaled(a, 1 / survey.scale) for a in (ready, operator))
+        return cls(working, source, jnp.zeros_like(survey.scale), survey, settings, start, target)
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        return self.operator.shape[:1]
+
+    def images(self, vectors: Sides) -> Sides:
+        return (widened(self.operator, vectors[0].dtype).matmul(vectors[0]),)
+
+    def merit(self, values: Array, errors: Any = 0.0) -> Array:
+        return (
+            jnp.abs(values)
+            if self.target.which == "magnitude"
+            else self.side(values.real) * values.real
+        )
+
+    def order(self, values: Array, counts: Array) -> Array:
+        """By merit. Ties go by nearness to the positive real axis, and then the upper one first."""
+        merit, eps = jnp.where(counts, self.merit(values), -jnp.inf), epsilon(values.dtype)
+        by_merit = jnp.argsort(-merit)
+        values, merit, counts = values[by_merit], merit[by_merit], counts[by_merit]
+        sizes = jnp.abs(values)
+        width = (2 * jnp.minimum(self.settings.tol, MAX_FLOOR * eps) + 16 * eps) * sizes
+        group = jnp.cumsum(jnp.append(False, ~(merit[:-1] - merit[1:] <= width[1:])))
+        if self.target.which == "magnitude":
+            away = jnp.abs(jnp.angle(values)) - jnp.sign(values.imag) * MAX_FLOOR * eps
+        else:
+            away = jnp.abs(values.imag) - jnp.sign(values.imag) * width
+        return by_merit[jnp.lexsort((away, group))]
+
+    def invariant(self, pairs: Pairs, sylvester: Sylvester) -> tuple[Array, Array]:
+        """Q and T with A Q = Q T, as functions of the input. With P = I − Q Qᴴ:
+
+        dQ T − P A dQ = P dA Q, with dQ = P dQ        dT = Qᴴ dA Q + Qᴴ A dQ
+        """
+        Point = tuple[General, Pairs, Array, Array]
+
+        def times(problem: General, block: Array) -> Array:
+            return widened(problem.source, block.dtype).matmul(block)
+
+        # The last term makes the system invertible along the kept vectors too.
+        def apply(point: Point, x: Array) -> Array:
+            problem, _, basis, core = point
+            outside = project_out(basis, x)
+            return (
+                matmul(outside, core) - project_out(basis, times(problem, outside)) + (x - outside)
+            )
+
+        def solver(transposed: bool) -> Callable[[Point, Array], Array]:
+            def solve(point: Point, rhs: Array) -> Array:
+                problem, pairs, basis, core = point
+                rhs = rhs.conj() if transposed else rhs
+                outside = project_out(basis, rhs)
+                x = sylvester(problem, pairs, core, outside, transposed) + (rhs - outside)
+                return x.conj() if transposed else x
+
+            return solve
+
+        def tangent(along: Along, output: Sides, problem: General, pairs: Pairs) -> Sides:
+            basis, core = output
+            pushed = along(lambda moved, _: times(moved, basis))
+            if basis.shape[0] == basis.shape[1]:
+                return jnp.zeros_like(basis), inner(basis, pushed)
+            point = problem, pairs, basis, core
+            d_basis = linear_solve(
+                apply, solver(False), solver(True), point, project_out(basis, pushed)
+            )
+            return d_basis, inner(basis, pushed + times(problem, d_basis))
+
+        @with_tangent(tangent)
+        def factors(problem: General, pairs: Pairs) -> Sides:
+            basis = pairs.vectors[1]
+            return basis, inner(basis, problem.images((basis,))[0])
+
+        basis, core = factors(self, pairs)
+        return basis, core
+
+
+def value_errors(
+    values: Array, bounds: Array, conditions: Array, norm: Array
+) -> tuple[Array, Array]:
+    """How far each value may be off, given its first-order bound, and whether a digit is right.
+
+    Values within each other's bounds are one cluster, in which first order means nothing. The true
+    ones lie about as far from each of them as the others do. `conditions` assign the blame.
+    """
+    distances, index = jnp.abs(values - values[:, None]), jnp.arange(len(values), dtype=jnp.int32)
+    linked = (distances <= _LINKED * jnp.minimum(bounds, bounds[:, None])) | (
+        index == index[:, None]
+    )
+
+    def spread(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        labels = jnp.min(jnp.where(linked, state[0], len(index)), axis=1)
+        return labels[labels], jnp.any(labels != state[0])
+
+    labels, _ = repeat(lambda state: state[1], spread, (index, jnp.bool_(True)))
+    together, eps = labels == labels[:, None], epsilon(values.dtype)
+    is_alone = jnp.sum(together, axis=1) == 1
+    extent = jnp.max(jnp.where(together, distances, 0), axis=1)
+    errors = jnp.where(is_alone, bounds, extent + jnp.minimum(bounds, ILL_CONDITIONED * eps * norm))
+    # Zero has no digits. A double one that is defective comes out near √eps.
+    is_zero = jnp.where(is_alone, conditions < ILL_CONDITIONED, errors < 4 * eps**0.5 * norm)
+    return errors, (errors <= jnp.abs(values) / 10) | is_zero

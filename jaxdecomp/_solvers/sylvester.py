@@ -1,0 +1,109 @@
+"""X T − P A X = R outside an invariant subspace, for the derivative of `eig`.
+
+In the eigenvectors of T each column has a system of its own. Those vectors may be ill-conditioned,
+so the solution is corrected from its true residual.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdecomp._jax.control import repeat, select, when
+from jaxdecomp._kernels.bicgstab import bicgstab
+from jaxdecomp._kernels.general import inverse, solved
+from jaxdecomp._kernels.products import adjoint, column_norms, matmul, project_out
+from jaxdecomp._kernels.random import fold, random_block
+from jaxdecomp._kernels.scaling import power_of_two
+from jaxdecomp._operators.views import widened
+from jaxdecomp._problems.base import Pairs
+from jaxdecomp._problems.general import General
+from jaxdecomp._rounding import MAX_FLOOR
+from jaxdecomp._solvers.base import Solver
+from jaxdecomp._subspace.oblique import independent_pairs
+
+_MAX_PASSES = 6
+
+
+def solve_sylvester(
+    solver: Solver, problem: General, pairs: Pairs, core: Array, rhs: Array, adjoined: bool
+) -> Array:
+    """With `adjoined`, for Aᴴ and Tᴴ. It is NaN where it fails and has no fallback."""
+    basis, norm, eps = pairs.vectors[1], problem.norm(pairs), problem.flat_rounding().eps
+    operator, unit = (
+        widened(problem.operator.prepared(), rhs.dtype),
+        power_of_two(jnp.max(jnp.abs(rhs))),
+    )
+    core, rhs = adjoint(core) if adjoined else core, rhs / unit
+    values, turn = independent_pairs(core)
+    back, length = inverse(turn), jnp.linalg.norm(rhs)
+
+    def outside(block: Array) -> Array:
+        return project_out(basis, operator.rmatmul(block) if adjoined else operator.matmul(block))
+
+    def corrected(by_column: Callable[[Array, Array], Array]) -> tuple[Array, Array]:
+        """The solution, and its residual over what that may be."""
+        State = tuple[Array, Array, Array, Array, Array]
+
+        def one_pass(state: State) -> State:
+            x, residual, excess, _, passes = state
+            x = x + project_out(basis, matmul(by_column(matmul(residual, turn), passes), back))
+            residual = project_out(basis, rhs - matmul(x, core) + outside(x))
+            allowed = problem.settings.tol * length + 16 * eps * norm * jnp.linalg.norm(x)
+            new = jnp.linalg.norm(residual) / jnp.maximum(allowed, jnp.finfo(eps.dtype).tiny)
+            best = select((new < excess) | (passes == 0), (x, residual, new), state[:3])
+            return *best, (new > 1) & (new < excess / 2), passes + 1
+
+        start = (
+            jnp.zeros_like(rhs),
+            rhs,
+            0 * length + jnp.inf,
+            problem.usable & pairs.converged,
+            jnp.int32(0),
+        )
+        x, _, excess, *_ = repeat(
+            lambda state: state[3] & (state[4] < _MAX_PASSES), one_pass, start
+        )
+        return x, excess
+
+    def by_products(block: Array, passes: Array) -> Array:
+        shadow = project_out(
+            basis,
+            random_block(
+                fold(problem.settings.seed(7), passes), (len(block), len(values)), block.dtype
+            ),
+        )
+        steps = min(200 + len(block), 2500) if solver.direct is None else 50 + len(block) // 4
+        tol = jnp.maximum(problem.settings.tol / 2, MAX_FLOOR * eps)
+        return bicgstab(lambda x: x * values - outside(x), block, shadow, tol, steps)
+
+    def decomposed() -> Array:
+        identity = jnp.eye(len(basis), dtype=basis.dtype)
+        matrix = problem.operator.entries().astype(basis.dtype)
+        along = matmul(basis, adjoint(basis))
+        matrix = project_out(
+            basis, matmul(adjoint(matrix) if adjoined else matrix, identity - along)
+        )
+
+        def of_column(parts: tuple[Array, Array]) -> Array:
+            value, b = parts[0], parts[1][:, None]
+
+            def at(shift: Array) -> Array:
+                return solved((value + shift) * (identity - along) + norm * along - matrix, b)
+
+            # At a tie across the cut, the mean from both sides has nothing along the tie.
+            x, step = at(0 * value), (eps**0.5 * norm).astype(value.dtype)
+            is_tied = ~(column_norms(x)[0] * MAX_FLOOR * eps * norm <= column_norms(b)[0])
+            return when(is_tied, lambda: (at(step) + at(-step)) / 2, x)[:, 0]
+
+        return corrected(lambda block, _: lax.map(of_column, (values, block.T)).T)[0]
+
+    if solver.expected == solver.direct:
+        return decomposed() * unit
+    x, excess = corrected(by_products)
+    failed = ~(excess <= 1)
+    if solver.direct is None:
+        return jnp.where(failed, jnp.nan, x) * unit
+    with jax.named_scope("fallback"):
+        return when(failed & problem.usable & pairs.converged, decomposed, x) * unit
