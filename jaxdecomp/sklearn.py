@@ -17,7 +17,7 @@ from jaxdecomp._api.options import check_choice, check_count
 from jaxdecomp._jax.platform import platform
 from jaxdecomp._operators.convert import refuse_hidden_holes
 from jaxdecomp._pca.evidence import most_probable_rank
-from jaxdecomp._pca.holes import holes_as_nan, refuse_holes
+from jaxdecomp._pca.holes import holes_as_nan, marked_holes, refuse_holes
 from jaxdecomp._pca.names import Names, names_of, with_columns
 from jaxdecomp._pca.result import first_components
 
@@ -204,6 +204,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         fields = {
             "components": components,
             "explained_variance": variances,
+            "_basis": components.T,
+            "_core": np.diag(variances),
             "noise_variance": self.noise_variance_,
             "mean": self.mean_,
             "scale": self.scale_,
@@ -258,13 +260,16 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def _power(self, exponent: int) -> np.ndarray:
         check_is_fitted(self)
         with _precision_of(self.mean_):
-            along, noise = (
-                np.asarray(x, float) ** (2 * exponent) for x in self._fitted()._variances.resolved()
-            )
+            least = float(self._fitted()._variances.least)
         (k, d), axes, scale = (
             self.components_.shape,
             self.components_.astype(float),
             self.scale_**exponent,
+        )
+        noise = max(float(self.noise_variance_), least)
+        along, noise = (
+            np.maximum(self.explained_variance_[:k].astype(float), noise) ** exponent,
+            noise**exponent,
         )
         noise = noise * (k < d)
         matrix = axes.T * (along - noise) @ axes + noise * np.eye(d)
@@ -286,5 +291,6 @@ def _may_hide_holes(X: Any) -> bool:
     """Whether a table has cells that scikit-learn would take for numbers, or would not name."""
     if hasattr(X, "iloc"):
         return X.ndim == 2 and any(dtype.kind not in "biufc" for dtype in X.dtypes)
-    is_times = isinstance(X, np.ndarray) and X.dtype.kind in "mO"
-    return is_times or isinstance(X, list | tuple | np.ma.MaskedArray)
+    if type(X) is np.ndarray:
+        return X.dtype.kind == "m" or (X.dtype == object and bool(marked_holes(X).any()))
+    return isinstance(X, list | tuple | np.ma.MaskedArray)

@@ -113,6 +113,40 @@ def test_hard_tables_in_one_batch():
     assert np.abs(model.components[6, :, 0]).max() < 1e-5 and not variances[7].any()
 
 
+def test_columns_in_raw_units_neither_trap_the_fit_nor_drown_its_noise():
+    cells = datasets.load_breast_cancer().data.astype(np.float32)
+    x = punched(cells).astype(np.float32)
+    whole, model = jd.pca(cells, 5), jd.pca(x, 5, missing="fit")
+    assert model.score_samples(x).sum() > whole.score_samples(x).sum()
+
+    even = (cells - cells.mean(axis=0)) / cells.std(axis=0)
+    stamps = [punched(np.c_[gaussian(len(x)) * unit, even[:, 1:]]) for unit in (1e3, 1e8)]
+    modest, huge = (jd.pca(x, 5, missing="fit").noise_variance for x in stamps)
+    assert huge == pytest.approx(float(modest), rel=1e-2) and huge.dtype == np.float32
+
+
+def test_sparse_rows_in_raw_units_score_as_dense_ones():
+    x = datasets.load_breast_cancer().data.astype(np.float32)
+    model = jd.pca(x, 10)
+    np.testing.assert_allclose(
+        model.score_samples(scipy.sparse.csr_array(x)), model.score_samples(x), atol=0.1
+    )
+
+
+@pytest.mark.slow
+def test_imputing_has_a_second_derivative_at_tied_variances(x64):
+    x = gaussian((40, 5))
+    x = np.linalg.qr(x - x.mean(axis=0))[0] * np.array([3, 3, 1, 0.5, 0.2])
+    change, rows = gaussian(x.shape, seed=1), punched(gaussian((9, 5), seed=2))
+
+    def loss(t):
+        model = jd.pca(x + t * change, 2)
+        return jnp.sum(jnp.sin(model.impute(rows))) + jnp.sum(model.score_samples(x))
+
+    expected = central_difference(jax.jit(jax.grad(loss)), 0.0, 1)
+    assert jax.jit(jax.hessian(loss))(0.0) == pytest.approx(float(expected), rel=1e-5)
+
+
 def test_a_fifth_of_the_digits():
     x = datasets.load_digits().data
     holed = punched(x)
@@ -177,7 +211,7 @@ def test_every_kind_of_hole_is_fitted_or_named():
         lambda: jd.pca(x, 0.9, missing="fit"),
         lambda: jd.pca(scipy.sparse.eye(5), 2, missing="fit"),
     ):
-        with pytest.raises(ValueError, match="integer k, and a dense"):
+        with pytest.raises(ValueError, match="integer k|a dense"):
             call()
 
 

@@ -102,6 +102,10 @@ def test_without_a_cap_it_has_a_gradient_but_no_jit():
             jd.svd(a, **options)
 
 
+def test_a_share_never_takes_more_components_than_there_are_rows():
+    assert len(jd.pca(gaussian((5, 40), np.float32), 1 - 1e-9).components) <= 5
+
+
 def test_a_share_of_the_variance_in_a_batch():
     x = gaussian((2, 900, 200), np.float32) * np.float32(
         np.arange(1, 201)[None, None] ** -np.array([0.7, 1])[:, None, None]

@@ -28,6 +28,7 @@ class Fixed(NamedTuple):
     residual: Array
     converged: Array
     steps: Array
+    merit: Array
 
 
 class _State(NamedTuple):
@@ -81,7 +82,11 @@ def fixed_point(step: Callable[[Array], Step], start: Array, tol: Array, max_ste
         idle = jnp.where(gained, 0, state.idle + 1)
         converged = (residual <= tol) | ((idle >= _PATIENCE) & (residual <= _STALLED * tol))
         best = Fixed(
-            last.image, jnp.where(gained | converged, residual, lowest), converged, steps + 1
+            last.image,
+            jnp.where(gained | converged, residual, lowest),
+            converged,
+            steps + 1,
+            last.merit,
         )
         return _State(
             select(is_open(state), best, state.best),
@@ -103,7 +108,7 @@ def fixed_point(step: Callable[[Array], Step], start: Array, tol: Array, max_ste
     zero, count = jnp.zeros((), start.dtype), jnp.int32(0)
     empty, first = (
         jnp.zeros((_MEMORY, len(start)), start.dtype),
-        Fixed(start, zero + jnp.inf, jnp.bool_(False), count),
+        Fixed(start, zero + jnp.inf, jnp.bool_(False), count, zero),
     )
     state = _State(
         first,

@@ -99,6 +99,7 @@ def pca_result(
         _encoder=encoder,
         _decoder=adjoint(decoder),
         _basis=axes.basis,
+        _core=axes.core * scaling.size * scaling.size,
         _fills=recipe.fills,
     )
 

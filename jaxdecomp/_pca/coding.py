@@ -2,42 +2,69 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.tree_util import Partial
 
+from jaxdecomp._jax.control import when
+from jaxdecomp._jax.double import in_double, may_double
 from jaxdecomp._jax.transforms import compiled, is_traced, over_batch
-from jaxdecomp._kernels.products import adjoint, matmul, squared
-from jaxdecomp._kernels.scaling import root
+from jaxdecomp._kernels.products import adjoint, inner, matmul, real_diagonal, squared
+from jaxdecomp._kernels.scaling import epsilon, root
 from jaxdecomp._operators.centred import Centred
 from jaxdecomp._operators.convert import as_array, as_numbers
 from jaxdecomp._operators.dense import Dense
 from jaxdecomp._pca.data import Data, as_data, as_weights, is_array_like, shifted
 from jaxdecomp._pca.holes import holes_as_nan
 from jaxdecomp._pca.likelihood import Gaussian, log_density, posterior
+from jaxdecomp._rounding import CANCELLED
+from jaxdecomp._subspace.matrix_function import Curve, hermitian_function
+
+_COLUMNS_AT_ONCE = 32
 
 
 class Variances(NamedTuple):
     """The part of a fitted PCA that makes it a Gaussian, in standardised units."""
 
-    components: Array
-    along: Array
+    basis: Array
+    core: Array  # the covariance in that basis. Unlike single components, it is smooth at ties.
     noise: Array
 
-    def resolved(self) -> tuple[Array, Array]:
-        """The deviations along the components and of the noise. None is below rounding error."""
-        (k, d), info = self.components.shape, jnp.finfo(self.along.dtype)
-        least = jnp.maximum(lax.stop_gradient(info.eps**2 * jnp.sum(self.along) / d), info.tiny)
-        noise = jnp.maximum(self.noise if k < d else self.along[-1], least)
-        return jnp.sqrt(jnp.where(self.along >= noise, self.along, noise)), jnp.sqrt(noise)
+    @property
+    def least(self) -> Array:
+        """The variance that stands for any below it, which are rounding error."""
+        info, mean = (
+            jnp.finfo(self.noise.dtype),
+            jnp.sum(real_diagonal(self.core)) / len(self.basis),
+        )
+        return lax.stop_gradient(jnp.maximum(info.eps**2 * mean, info.tiny))
+
+    @property
+    def resolved_noise(self) -> Array:
+        """With all components, any share of the least variance may be called noise."""
+        (d, k), variances = self.basis.shape, lax.stop_gradient(real_diagonal(self.core))
+        return jnp.maximum(self.noise if k < d else variances[-1] / 2, self.least)
+
+    def of_core(self, f: Callable[[Array, Array], Array]) -> Array:
+        """The matrix function f(noise, core), with no variance below the noise."""
+        if not self.core.size:
+            return self.core
+        errors = epsilon(self.core.dtype) / 4 * jnp.abs(real_diagonal(self.core))
+        curve = Curve.of(Partial(partial(_above_noise, f), self.resolved_noise), self.core, errors)
+        return hermitian_function(curve, self.core)
 
     def gaussian(self) -> Gaussian:
-        along, noise = self.resolved()
-        lengths = root(1 - (noise / along) ** 2) * along
-        return Gaussian(lengths[:, None] * self.components, jnp.zeros((), along.dtype), noise)
+        loadings = matmul(self.of_core(lambda noise, w: root(w - noise)), adjoint(self.basis))
+        return Gaussian(loadings, jnp.zeros_like(self.noise), jnp.sqrt(self.resolved_noise))
+
+
+def _above_noise(f: Callable[[Array, Array], Array], noise: Array, variances: Array) -> Array:
+    return f(noise, jnp.where(variances >= noise, variances, noise))
 
 
 class Coding(NamedTuple):
@@ -69,7 +96,9 @@ class Coding(NamedTuple):
         x = holes_as_nan(x) if is_dense else x
         holes = is_dense and (is_traced(x) or bool(np.isnan(jax.device_get(x)).any()))
         data, is_vector = self._rows(x)
-        found = program((self, variances), data, holes=holes)
+        # Filling a row squares the range of the deviations.
+        call, arguments = partial(program, holes=holes), ((self, variances), data)
+        found = in_double(call, *arguments) if holes and may_double(arguments) else call(*arguments)
         return jnp.squeeze(found, -1 - axes) if is_vector else found
 
     def decode(self, scores: Any) -> Array:
@@ -164,30 +193,47 @@ def _filled(model: Model, data: Data, *, holes: bool) -> Array:
 @compiled
 def _log_densities(model: Model, data: Data, *, holes: bool) -> Array:
     def member(model: Model, data: Data) -> Array:
-        (coding, variances), (k, d) = model, model[1].components.shape
-        is_complex = jnp.iscomplexobj(variances.components)
+        (coding, variances), (d, k) = model, model[1].basis.shape
+        is_complex = jnp.iscomplexobj(variances.basis)
         stretch = jnp.log(coding.scale) * (1 + is_complex)
         if holes:
             rows = _with_holes(coding, data)
             return posterior(variances.gaussian(), rows).log_density - jnp.sum(
                 jnp.where(jnp.isnan(rows), 0, stretch), axis=1
             )
-        centred, (along, noise) = _standardized(coding, data, None), variances.resolved()
-        scores = centred.matmul(adjoint(variances.components))
-        distance = jnp.sum(squared(scores / along), axis=1)
-        if k < d and isinstance(centred, Dense):
-            distance += jnp.sum(
-                squared((centred.entries() - matmul(scores, variances.components)) / noise), axis=1
-            )
-        elif k < d:
-            assert not isinstance(centred, Dense)
-            distance += (
-                jnp.maximum(centred.row_squares() - jnp.sum(squared(scores), axis=1), 0) / noise**2
-            )
-        log_determinant = 2 * (jnp.sum(jnp.log(along)) + (d - k) * jnp.log(noise))
+        centred, noise = _standardized(coding, data, None), variances.resolved_noise
+        scores = centred.matmul(variances.basis)
+        whitened = matmul(scores, variances.of_core(lambda _, w: lax.rsqrt(w)))
+        distance = jnp.sum(squared(whitened), axis=1)
+        if k < d:
+            distance += _squares_outside(centred, scores, variances.basis) / noise
+        log_determinant = jnp.trace(variances.of_core(lambda _, w: jnp.log(w))).real + (
+            d - k
+        ) * jnp.log(noise)
         return log_density(d, log_determinant, distance, is_complex) - jnp.sum(stretch)
 
     return _paired(member, model, data, data.operator.batch_shape)
+
+
+def _squares_outside(centred: Centred, scores: Array, basis: Array) -> Array:
+    """Each row's squared distance from the span of the basis."""
+    if isinstance(centred, Dense):
+        return jnp.sum(squared(centred.entries() - matmul(scores, adjoint(basis))), axis=1)
+    d, whole = len(basis), centred.row_squares()
+    rest = jnp.maximum(whole - jnp.sum(squared(scores), axis=1), 0)
+
+    @jax.checkpoint
+    def add_columns(total: Array, first: Array) -> tuple[Array, None]:
+        picks = (jnp.arange(d)[:, None] == first + jnp.arange(_COLUMNS_AT_ONCE)).astype(basis.dtype)
+        errors = centred.matmul(picks) - matmul(scores, inner(basis, picks))
+        return total + jnp.sum(squared(errors), axis=1), None
+
+    def measured() -> Array:
+        return lax.scan(add_columns, jnp.zeros_like(rest), jnp.arange(0, d, _COLUMNS_AT_ONCE))[0]
+
+    return when(
+        jnp.sum(rest) < 8 * CANCELLED * epsilon(rest.dtype) * jnp.sum(whole), measured, rest
+    )
 
 
 @compiled
@@ -204,11 +250,7 @@ def _reconstruction_error(model: Coding, data: Data, weights: Array | None) -> A
         data, weights = rows
         w = jnp.ones(data.operator.shape[0], model.scale.dtype) if weights is None else weights
         centred = _standardized(model, data, None if weights is None else w[:, None] != 0)
-        scores = centred.matmul(model.encoder)
-        if isinstance(centred, Dense):
-            errors = centred.entries() - matmul(scores, adjoint(model.encoder))
-            return jnp.sum(w[:, None] * squared(errors))
-        total = jnp.sum(centred.column_sums(w[:, None], squared))
-        return jnp.maximum(total - jnp.sum(w[:, None] * squared(scores)), 0)
+        rest = _squares_outside(centred, centred.matmul(model.encoder), model.encoder)
+        return jnp.sum(jnp.where(w != 0, w * rest, 0))
 
     return _paired(member, model, (data, weights), data.operator.batch_shape)

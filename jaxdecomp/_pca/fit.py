@@ -21,6 +21,7 @@ from jaxdecomp._api.options import (
     use_of,
 )
 from jaxdecomp._failure import ConvergenceError, rescaled
+from jaxdecomp._jax.double import in_double, may_double
 from jaxdecomp._jax.transforms import beside, compiled, is_traced, over_batch
 from jaxdecomp._kernels.products import column_norms, inner, real_diagonal
 from jaxdecomp._kernels.scaling import power_of_two, reciprocal, root
@@ -31,11 +32,11 @@ from jaxdecomp._operators.survey import Survey
 from jaxdecomp._pca.axes import Axes, Recipe, Scaling, choose_scaling, pca_result, variance_outside
 from jaxdecomp._pca.data import Data, Summary, bessel, is_array_like, length, samples, summarize
 from jaxdecomp._pca.holes import holes_as_nan, refuse_holes
-from jaxdecomp._pca.missing import fit_with_holes
+from jaxdecomp._pca.missing import fit_with_holes, needs_double
 from jaxdecomp._pca.moments import Moments
 from jaxdecomp._pca.names import column_order, names_of
 from jaxdecomp._pca.padding import may_pad, roomier_k
-from jaxdecomp._pca.result import PCAResult, first_components
+from jaxdecomp._pca.result import PCAResult, first_components, with_single_mean
 from jaxdecomp._pipeline import decompose, reads_entries, run
 from jaxdecomp._problems.base import Problem, Settings, Target
 from jaxdecomp._problems.hermitian import Hermitian
@@ -49,9 +50,9 @@ from jaxdecomp._status import first_fault
 from jaxdecomp._subspace.subspace import Subspace
 
 _SLOW_FIT = (
-    "the fit to the cells that are there did not converge. Lower k, above all if rows have fewer "
-    "cells than that; or raise max_iter, loosen tol, or pass strict=False to take the best effort, "
-    "which this error holds as .result"
+    "the fit to the cells that are there did not converge. Lower k if rows have few cells, or pass "
+    "standardize=True if columns differ in units; or raise max_iter, loosen tol, or pass "
+    "strict=False to take the best effort, which this error holds as .result"
 )
 
 
@@ -106,10 +107,10 @@ def pca(
         names = names or init.feature_names
     is_table = not isinstance(x, Moments) and is_array_like(x)
     is_share = isinstance(k, numbers.Real) and not isinstance(k, numbers.Integral)
-    if recipe.fills and (is_share or not is_table):
-        raise ValueError(
-            'missing="fit" takes an integer k, and a dense table with NaN for its holes'
-        )
+    if recipe.fills and not is_table:
+        raise ValueError('missing="fit" takes a dense table, with NaN for its holes')
+    if recipe.fills and is_share:
+        raise ValueError('missing="fit" takes an integer k, since each k is a fit of its own')
     x = holes_as_nan(x) if is_table else x
     fit: Callable[..., PCAResult]
     kind: type[Problem]
@@ -144,6 +145,14 @@ def pca(
     def fit_with(count: int, solver: Solver, found: Found | None = None) -> PCAResult:
         program = partial(fit_with_holes if has_holes else fit, target=Target(count), recipe=recipe)
         try:
+            if has_holes:
+                return _with_holes(
+                    partial(run, program, solver=solver, strict=strict),
+                    recipe,
+                    source,
+                    rows,
+                    settings,
+                )
             return run(program, source, rows, settings, found, solver=solver, strict=strict)
         except ValueError:
             if is_table and not is_traced(source):
@@ -161,12 +170,23 @@ def pca(
             solver_for,
         )
         model = _fit_share(ranking, fit_with, float(k))  # type: ignore[arg-type]
+        model = first_components(
+            model, min(model.components.shape[-2], count)
+        )  # spare rows add none
     elif has_holes:
         model = fit_with(count, Direct())
     else:
         room = roomier_k(count, shape) if pads else count
         model = first_components(fit_with(room, solver_for(room)), count)
     return dataclasses.replace(model, feature_names=names)
+
+
+def _with_holes(fit: Callable[..., PCAResult], recipe: Recipe, *arguments: Any) -> PCAResult:
+    """The fit squares the range of the deviations, so uneven columns get twice the digits."""
+    arguments = jax.tree.map(jnp.asarray, arguments)
+    if not may_double(arguments) or not jax.device_get(needs_double(arguments[0], recipe=recipe)):
+        return fit(*arguments, None)
+    return in_double(lambda *wide: with_single_mean(fit(*wide, None)), *arguments)
 
 
 def check_rows(shape: tuple[int, ...]) -> None:

@@ -32,8 +32,12 @@ def holes_as_nan(x: Any) -> Array | np.ndarray:
     if array.dtype.kind == "m":
         array, holes = array.astype(np.int64), holes | np.isnat(array)
     elif array.dtype == object:
-        holes = holes | np.vectorize(_is_hole, otypes=[bool])(array)
+        holes = holes | marked_holes(array)
     return as_numbers(np.where(holes, np.nan, array) if holes.any() else array, names_of(x))
+
+
+def marked_holes(objects: np.ndarray) -> np.ndarray:
+    return np.vectorize(_is_hole, otypes=[bool])(objects)
 
 
 def _is_hole(cell: Any) -> bool:

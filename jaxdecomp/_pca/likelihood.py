@@ -45,6 +45,10 @@ def log_density(
     return -(count * math.log(2 * math.pi) + log_determinant + distance) / 2
 
 
+def _times(vectors: Array, matrices: Array) -> Array:
+    return column_sums(vectors[:, None] * matrices, written_out=_WRITTEN_OUT)
+
+
 def posterior(model: Gaussian, rows: Array) -> Posterior:
     (k, d), seen = model.loadings.shape, ~jnp.isnan(rows)
     loadings, centred = (
@@ -54,9 +58,11 @@ def posterior(model: Gaussian, rows: Array) -> Posterior:
     pairs = (loadings[:, None] * loadings.conj()).reshape(k * k, d)
     precision = matmul(pairs, seen.T.astype(rows.dtype)).reshape(k, k, len(rows))
     spread, log_determinant = inverses(precision + jnp.eye(k, dtype=rows.dtype)[..., None])
-    pull = matmul(centred, loadings.T.conj() / model.deviation).T
-    latent = column_sums(pull[:, None] * spread, written_out=_WRITTEN_OUT)
-    residuals = jnp.where(seen, centred - matmul(latent.T, model.loadings), 0)
+    latent, residuals = jnp.zeros((k, len(rows)), rows.dtype), centred
+    for _ in range(2):  # the second pass mends what rounding the large loadings did to the small
+        pull = matmul(residuals, loadings.T.conj() / model.deviation).T - latent
+        latent += _times(pull, spread)
+        residuals = jnp.where(seen, centred - matmul(latent.T, model.loadings), 0)
     count = jnp.sum(seen, axis=1, dtype=model.deviation.dtype)
     distance = jnp.sum(squared(residuals / model.deviation), axis=1) + jnp.sum(
         squared(latent), axis=0

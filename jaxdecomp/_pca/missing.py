@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxdecomp._api.options import start_from_rows
 from jaxdecomp._failure import make_info
+from jaxdecomp._jax.control import batch_max, select
 from jaxdecomp._jax.rules import Along, deferred, linear_solve, with_tangent
 from jaxdecomp._jax.transforms import compiled, over_batch
 from jaxdecomp._kernels.anderson import Fixed, Step, fixed_point
@@ -21,18 +22,24 @@ from jaxdecomp._kernels.scaling import epsilon, power_of_two, reciprocal, root
 from jaxdecomp._operators.dense import Dense
 from jaxdecomp._pca.axes import Axes, Recipe, Scaling, choose_scaling, pca_result
 from jaxdecomp._pca.data import Data, bessel, split_sum, weight_fault
-from jaxdecomp._pca.likelihood import Gaussian, improved
+from jaxdecomp._pca.likelihood import Gaussian, improved, posterior
 from jaxdecomp._pca.result import PCAResult
 from jaxdecomp._pipeline import decompose
 from jaxdecomp._problems.base import Settings, Target
 from jaxdecomp._problems.singular import Singular
-from jaxdecomp._rounding import FLOOR, MAX_FLOOR, NULL, NULL_IN_DATA
+from jaxdecomp._rounding import FLOOR, NULL, NULL_IN_DATA
 from jaxdecomp._solvers.base import Solver
 from jaxdecomp._status import Status, fault, first_fault
 
 # A step is far shorter than the way that is left, so it must fall below this share of `tol`.
 _TOL_SHARE = 0.1
-_POWER_STEPS = 4
+_POWER_STEPS, _SHORT_FIT = 4, 10
+# Columns are uneven if the widest is this many times the median.
+_UNEVEN = 8
+# The noise is at least this power of eps times the median column.
+_LEAST_NOISE = 0.65
+# A solve for the derivative that stalls above this relative residual has failed.
+_STALLED_SOLVE = 1e-2
 
 
 class _Table(NamedTuple):
@@ -116,9 +123,9 @@ class _Units(NamedTuple):
         )
 
 
-def _first_guess(table: _Table, k: int, start: Array | None, seed: Array) -> Gaussian:
-    """A rough PCA of the table with its holes at the means."""
-    filled = jnp.where(jnp.isnan(table.rows), 0, table.rows) * jnp.sqrt(table.weights)
+def _first_guess(table: _Table, fill: Array, k: int, start: Array | None, seed: Array) -> Gaussian:
+    """A rough PCA of the table with that `fill` in its holes."""
+    filled = jnp.where(jnp.isnan(table.rows), fill, table.rows) * jnp.sqrt(table.weights)
     (_, d), width = filled.shape, min(2 * k + 4, filled.shape[1])
 
     def power_step(_: Array, basis: Array) -> Array:
@@ -135,20 +142,82 @@ def _first_guess(table: _Table, k: int, start: Array | None, seed: Array) -> Gau
     return Gaussian(adjoint(axes * lengths), jnp.zeros(d, filled.dtype), jnp.sqrt(noise))
 
 
+def _climbed(
+    center: bool, table: _Table, spread: Array, first: Gaussian, tol: Array, limit: Array
+) -> tuple[Fixed, _Units]:
+    typical, eps = jnp.linalg.norm(spread) / len(spread) ** 0.5, epsilon(spread.dtype)
+    # Well above the rounding of most residuals, or spare components would chase that.
+    usual, coarsest = eps**_LEAST_NOISE * jnp.median(spread), FLOOR * eps * typical
+    least = jnp.maximum(usual, coarsest)
+    least = jnp.where(least > 0, least, eps**2)
+    noise = jnp.maximum(first.deviation, jnp.maximum(usual / eps**0.5, least))
+    units = _Units(jnp.maximum(spread, noise), noise, least)
+    fixed = fixed_point(
+        partial(units.step, center, table),
+        units.packed(first),
+        jnp.maximum(_TOL_SHARE * tol, FLOOR * eps),
+        limit,
+    )
+    # The rounding of a column in far larger units must not pass for the noise of the others.
+    drowned = (
+        (coarsest > usual)
+        & (usual > 0)
+        & (units.unpacked(fixed.point, table).deviation < FLOOR * coarsest)
+    )
+    return fixed._replace(converged=fixed.converged & ~drowned), units
+
+
 def _search(
     k: int, center: bool, point: tuple[_Table, _Columns, Array | None, Settings]
 ) -> tuple[Fixed, _Units]:
+    """It climbs from the table with its holes at the means.
+
+    In a column of large units those holes look like a component, which can be a trap. So there it
+    first climbs from holes that a short fit in even units has filled, and keeps the better end.
+    """
     table, columns, start, settings = point
-    first, eps = _first_guess(table, k, start, settings.seed(4)), epsilon(table.rows.dtype)
-    typical = jnp.linalg.norm(columns.spread) / len(columns.spread) ** 0.5
-    # Well above the rounding of most residuals, or spare components would chase that.
-    least = eps * jnp.maximum(FLOOR * typical, FLOOR * MAX_FLOOR * jnp.median(columns.spread))
-    least = jnp.where(least > 0, least, eps**2)
-    noise = jnp.maximum(first.deviation, least / eps**0.5)
-    units = _Units(jnp.maximum(columns.spread, noise), noise, least)
-    tol = jnp.maximum(_TOL_SHARE * settings.tol, FLOOR * eps)
-    limit = jnp.where(columns.status == 0, settings.max_iter, 0)
-    return fixed_point(partial(units.step, center, table), units.packed(first), tol, limit), units
+    State = tuple[Array, Array, tuple[Fixed, _Units]]
+
+    def stage(state: State) -> State:
+        number, fill, best = state
+        sizes = jnp.where((number == 0) & (columns.spread > 0), columns.spread, 1)
+        scaled = table._replace(rows=table.rows / sizes)
+        first = _first_guess(scaled, fill, k, start, settings.seed(4))
+        limit = jnp.where(
+            columns.status == 0, jnp.where(number == 0, _SHORT_FIT, settings.max_iter), 0
+        )
+        fixed, units = _climbed(center, scaled, columns.spread / sizes, first, settings.tol, limit)
+
+        def filled() -> Array:
+            model = units.unpacked(fixed.point, scaled)
+            return (
+                matmul(posterior(model, scaled.rows).latent.T, model.loadings) + model.mean
+            ) * sizes
+
+        fill = lax.cond(number == 0, filled, lambda: jnp.zeros_like(fill))
+        is_better = jnp.where(
+            fixed.converged == best[0].converged, ~(fixed.merit <= best[0].merit), fixed.converged
+        )
+        kept, units = select((number > 0) & is_better, (fixed, units), best)
+        return number + 1, fill, (kept._replace(steps=best[0].steps + fixed.steps), units)
+
+    zero, one = jnp.zeros_like(settings.tol), jnp.ones_like(settings.tol)
+    units = _Units(columns.spread, one, one)
+    origin = units.packed(
+        Gaussian(jnp.zeros((k, len(columns.spread)), table.rows.dtype), 0 * table.rows[0], zero)
+    )
+    nothing = (
+        Fixed(jnp.zeros_like(origin), zero, jnp.bool_(False), jnp.int32(0), zero - jnp.inf),
+        units,
+    )
+    first = jnp.where(batch_max(_is_uneven(columns.spread)), 0, 2).astype(jnp.int32)
+    return lax.while_loop(
+        lambda state: state[0] < 3, stage, (first, jnp.zeros_like(table.rows), nothing)
+    )[2]
+
+
+def _is_uneven(spread: Array) -> Array:
+    return spread.max() > _UNEVEN * jnp.median(spread)
 
 
 def _implicit(
@@ -179,7 +248,7 @@ def _implicit(
                 settings.tol,
                 jnp.maximum(settings.max_iter, 1000),
             )
-            return jnp.where(found.converged, found.point * size, jnp.nan)
+            return jnp.where(found.residual < _STALLED_SOLVE, found.point * size, jnp.nan)
 
         return solve
 
@@ -245,3 +314,13 @@ def fit_with_holes(
     return over_batch(member, operator.batch_shape)(
         *source, start_from_rows(operator, rows, target.k)
     )
+
+
+@compiled
+def needs_double(source: tuple[Data, Array | None], *, recipe: Recipe) -> Array:
+    """Whether some member's columns are so uneven that single precision may not do."""
+
+    def member(data: Data, weights: Array | None) -> Array:
+        return _is_uneven(_prepared(data, weights, recipe)[1].spread)
+
+    return jnp.any(over_batch(member, source[0].operator.batch_shape)(*source))

@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxdecomp._failure import Info, brief
+from jaxdecomp._jax.double import with_bits
 from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._jax.transforms import compiled
 from jaxdecomp._pca.coding import Coding, Variances
@@ -52,6 +53,7 @@ class PCAResult:
     _encoder: Array  # (d, k), from standardised rows to scores
     _decoder: Array  # (k, d), back again
     _basis: Array  # (d, k), the components' span, which has a derivative at ties
+    _core: Array  # (k, k), the covariance in that basis
     feature_names: Names = static(default=None)
     _fills: bool = static(default=False)  # whether `transform` takes rows with holes
 
@@ -61,7 +63,7 @@ class PCAResult:
 
     @property
     def _variances(self) -> Variances:
-        return Variances(self.components, self.explained_variance, self.noise_variance)
+        return Variances(self._basis, self._core, self.noise_variance)
 
     def transform(self, x: Any) -> Array:
         """The scores `(..., k)` of rows `(..., d)`, dense or sparse.
@@ -140,11 +142,15 @@ class PCAResult:
         return "\n".join([title, heads, *rows, *[last] * (k < d)])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "noise_variance" not in state:  # format 1 lacks it
+        if "noise_variance" not in state:  # format 1 lacks it, and the core
             k, d = state["components"].shape[-2:]
             kept, share = (state[f"explained_variance{x}"].sum(axis=-1) for x in ("", "_ratio"))
             rest = kept * (1 - share).clip(0) / (share + (share == 0))
-            state = state | {"noise_variance": rest * (k < d) / max(d - k, 1)}
+            core = (
+                state["explained_variance"][..., None]
+                * np.eye(k, dtype=state["_basis"].dtype)[(None,) * kept.ndim]
+            )
+            state = state | {"noise_variance": rest * (k < d) / max(d - k, 1), "_core": core}
         vars(self).update(state)
 
 
@@ -167,6 +173,14 @@ def _first_components(model: PCAResult, *, k: int) -> PCAResult:
         model,
         **{name: getattr(model, name)[..., :k] for name in columns},
         **{name: getattr(model, name)[..., :k, :] for name in ("components", "_decoder")},
+        _core=model._core[..., :k, :k],
         noise_variance=rest / (d - k),
         info=dataclasses.replace(model.info, residuals=model.info.residuals[..., :k]),
     )
+
+
+@compiled
+def with_single_mean(model: PCAResult) -> PCAResult:
+    """The same model, ready to be rounded to single precision."""
+    high = lax.optimization_barrier(with_bits(model.mean, bits=32)).astype(model.mean.dtype)
+    return dataclasses.replace(model, mean=high, _mean_low=model._mean_low + (model.mean - high))
