@@ -4,13 +4,26 @@ import argparse
 
 import jax
 
-from benchmarks import dense, functions, layers, missing, modes, pca, report, sparse, studies
+from benchmarks import (
+    dense,
+    functions,
+    general,
+    layers,
+    missing,
+    modes,
+    pca,
+    report,
+    sparse,
+    studies,
+)
 from benchmarks.harness import ON_CPU, race, say
 from benchmarks.matrices import Draw
 
-WORKLOADS = dense.WORKLOADS | layers.WORKLOADS | pca.WORKLOADS | sparse.WORKLOADS | modes.WORKLOADS
-WORKLOADS |= functions.WORKLOADS | missing.WORKLOADS
-STUDIES = studies.STUDIES | modes.STUDIES | functions.STUDIES | missing.STUDIES
+TOPICS = dense, layers, pca, sparse, modes, functions, missing, general, studies
+WORKLOADS, STUDIES = (
+    {name: entry for topic in TOPICS for name, entry in getattr(topic, kind, {}).items()}
+    for kind in ("WORKLOADS", "STUDIES")
+)
 
 
 def main() -> None:

@@ -94,6 +94,7 @@ def test_svd_matches_jnp_linalg_at_any_scale(dtype, method, shape):
             assert relative_error(gradient(a, scale), expected) < tolerance(dtype)
 
 
+@pytest.mark.slow
 def test_eigh_to_second_order_in_both_modes(x64):
     a = with_eigenvalues(0.8 ** np.arange(40), np.complex128)
     pairs = jax.jit(lambda a: tuple(jd.eigh(hermitian(a), K, method="lanczos", tol=1e-13)))

@@ -56,7 +56,7 @@ def test_no_call_transfers_device_input():
     [
         ((50, 50), lambda a: jd.svd(a).reconstruct(jnp.sqrt)),
         ((6, 120, 100), lambda a: jd.svd(a, 3, method="lanczos").U),
-        ((30, 8), every_call),
+        pytest.param((30, 8), every_call, marks=pytest.mark.slow),
     ],
 )
 def test_export_with_the_gradient(shape, call):
@@ -107,6 +107,7 @@ def test_a_first_init_of_zeros_or_of_one_vector():
     np.testing.assert_allclose(jd.svd(X, 1, init=X[0]).S, np.linalg.norm(X, 2), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_batched_calls_side_by_side_finish():
     program = """
 import jax, numpy as np, jaxdecomp as jd
@@ -120,6 +121,7 @@ for _ in range(200):
 
 
 @pytest.mark.skipif(jax.__version_info__ >= (0, 11, 1), reason="later versions do not split")
+@pytest.mark.slow
 def test_no_library_call_is_large_enough_to_be_split():
     def on_cpu(a):
         found = jd.svd(a, 24), jd.svd(a, 24, method="lanczos"), jd.svd(a, method="dense")

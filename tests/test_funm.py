@@ -85,7 +85,7 @@ def test_a_root_of_a_singular_matrix():
     assert relative_error(jd.funm(a, jnp.sqrt, x), expected) < 1e-4
 
 
-@pytest.mark.parametrize("kind", [float, complex])
+@pytest.mark.parametrize("kind", [complex, pytest.param(float, marks=pytest.mark.slow)])
 def test_derivatives_in_every_argument(kind, x64):
     n = 150
     directions = hermitian(gaussian((n, n), kind, 1)) / n, 0.3, gaussian(n, kind, 2)
@@ -140,6 +140,7 @@ def test_second_derivatives(n, x64):
     assert relative_error(jax.jit(jax.jacfwd(gradient))(point), expected) < 1e-6
 
 
+@pytest.mark.slow
 def test_a_long_run_has_a_gradient_in_memory_that_does_not_grow():
     n = 20_000
     x, laplacian = (

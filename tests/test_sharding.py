@@ -31,6 +31,7 @@ def test_four_devices(axes):
     assert run_all([axes]) == [8]
 
 
+@pytest.mark.slow
 def test_shard_map_as_it_comes():
     assert run_all(["Manual"]) == [1]
 

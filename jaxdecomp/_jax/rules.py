@@ -219,6 +219,12 @@ def unchanged(along: Along, *_: Any) -> Any:
     return along(lambda x, *_: x)
 
 
+def of_inverse(along: Along, inverse: Array, *_: Any) -> Array:
+    """The rule for the inverse of the first argument."""
+    turned = jnp.matmul(unchanged(along), inverse, precision="highest")
+    return -jnp.matmul(inverse, turned, precision="highest")
+
+
 @with_tangent(unchanged)
 def vanishing(x: Array) -> Array:
     """Zero, with every derivative of `x`: for terms known to be zero, which need no computing."""

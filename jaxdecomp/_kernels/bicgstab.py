@@ -59,7 +59,7 @@ def bicgstab(
         )
 
     zero, one = jnp.zeros_like(rhs), jnp.ones_like(size)
-    start = (zero, rhs, zero, one, 0 * one, one), (zero, column_dots(rhs, rhs)), jnp.int32(0)
+    start: State = (zero, rhs, zero, one, 0 * one, one), (zero, column_dots(rhs, rhs)), jnp.int32(0)
 
     def unfinished(state: State) -> Array:
         return jnp.any((state[1][1] > target) & jnp.isfinite(state[0][3])) & (state[2] < max_steps)

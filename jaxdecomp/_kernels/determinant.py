@@ -3,18 +3,14 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdecomp._jax.rules import Along, unchanged, with_tangent
+from jaxdecomp._jax.rules import of_inverse, unchanged, with_tangent
 from jaxdecomp._kernels.full import cholesky, triangular_inverse
-from jaxdecomp._kernels.products import hermitian_part, inner, matmul
+from jaxdecomp._kernels.products import hermitian_part, inner
 from jaxdecomp._kernels.scaling import epsilon
 from jaxdecomp._kernels.stacks import library_call, on_whole_batch
 
 
-def _inverse_tangent(along: Along, inverse: Array, *_: Array) -> Array:
-    return -matmul(inverse, matmul(hermitian_part(unchanged(along)), inverse))
-
-
-@with_tangent(_inverse_tangent)
+@with_tangent(of_inverse)
 def _inverse(matrix: Array, factor: Array) -> Array:
     root = triangular_inverse(factor)
     return inner(root, root)
@@ -34,9 +30,9 @@ def log_determinant(matrix: Array) -> tuple[Array, Array]:
     # On a kernel those errors share their sign.
     cancelled = eps * (jnp.sqrt(jnp.diagonal(fixed).real) / pivots) ** 2
     error = jnp.sum(cancelled) + 2 * eps * jnp.sum(jnp.abs(jnp.log(pivots)))
-    return _from_factor(matrix, factor) * jnp.where(jnp.max(cancelled) < 0.5, 1, jnp.nan).astype(
-        pivots.dtype
-    ), error
+    return _from_factor(hermitian_part(matrix), factor) * jnp.where(
+        jnp.max(cancelled) < 0.5, 1, jnp.nan
+    ).astype(pivots.dtype), error
 
 
 def orientation(square: Array) -> Array:

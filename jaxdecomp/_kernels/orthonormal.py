@@ -62,12 +62,7 @@ def orthonormal_in(block: Array, dual: Array) -> Array:
     """Columns with Vᴴ B V = I, from well-conditioned ones and `dual` = B `block`."""
 
     def one_pass(index: Array, blocks: tuple[Array, Array]) -> tuple[Array, Array]:
-        gram = inner(*blocks)
-        unit = reciprocal(jnp.sqrt(real_diagonal(gram))).astype(gram.dtype)
-        shift = jnp.where(index == 0, 4 * len(gram) * epsilon(gram.dtype), 0).astype(gram.dtype)
-        factor = unit[:, None] * _inverse_factor(
-            gram * unit * unit[:, None] + shift * jnp.eye(len(gram), dtype=gram.dtype)
-        )
+        factor = _shifted_factor(inner(*blocks), jnp.where(index == 0, 4 * block.shape[1], 0))
         return matmul(blocks[0], factor), matmul(blocks[1], factor)
 
     return lax.fori_loop(0, 2, one_pass, (block, dual))[0]
@@ -83,10 +78,14 @@ def _by_cholesky(block: Array, margin: float) -> tuple[Array, Array]:
     gram, identity = inner(block, block), jnp.eye(block.shape[1], dtype=block.dtype)
     # A pass over nearly orthonormal columns leaves them orthonormal to rounding.
     rough = jnp.sum(jnp.abs(gram - identity) ** 2) > 0.25
-    unit = reciprocal(jnp.sqrt(real_diagonal(gram))).astype(block.dtype)
-    shift = jnp.where(rough, margin * epsilon(block.dtype), 0).astype(block.dtype)
-    inverse = _inverse_factor(gram * unit * unit[:, None] + shift * identity)
-    return matmul(block, unit[:, None] * inverse), rough
+    return matmul(block, _shifted_factor(gram, jnp.where(rough, margin, 0))), rough
+
+
+def _shifted_factor(gram: Array, margin: Array) -> Array:
+    """`_inverse_factor`, with the diagonal raised by `margin` eps of itself."""
+    unit = reciprocal(jnp.sqrt(real_diagonal(gram))).astype(gram.dtype)
+    shift = (margin * epsilon(gram.dtype)).astype(gram.dtype) * jnp.eye(len(gram), dtype=gram.dtype)
+    return unit[:, None] * _inverse_factor(gram * unit * unit[:, None] + shift)
 
 
 def _by_newton(block: Array) -> tuple[Array, Array]:

@@ -2,18 +2,14 @@
 
 from jax import Array
 
-from jaxdecomp._jax.rules import Along, unchanged, with_tangent
+from jaxdecomp._jax.rules import Along, of_inverse, unchanged, with_tangent
 from jaxdecomp._kernels.orthonormal import orthonormalize
 from jaxdecomp._kernels.products import adjoint, inner, matmul, project_out
 from jaxdecomp._kernels.scaling import epsilon, reciprocal
 from jaxdecomp._kernels.svd import full_svd
 
 
-def _inverse_tangent(along: Along, inverse: Array, matrix: Array) -> Array:
-    return -matmul(inverse, matmul(unchanged(along), inverse))
-
-
-@with_tangent(_inverse_tangent)
+@with_tangent(of_inverse)
 def _pseudo_inverse(matrix: Array) -> Array:
     left, values, right = full_svd(matrix)
     resolved = values > 16 * epsilon(values.dtype) * values[0]

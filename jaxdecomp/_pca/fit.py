@@ -231,7 +231,7 @@ class _Deviations:
     recipe: Recipe
 
     def __call__(self, source: Any, settings: Settings, target: Target) -> tuple[Singular, Array]:
-        summary = summarize(*source, self.recipe.center)
+        summary = summarize(source[0], source[1], self.recipe.center)
         problem, scaling = pose_deviations(
             summary, self.recipe.standardize, None, settings, target, False
         )

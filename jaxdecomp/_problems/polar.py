@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdecomp._jax.control import when
-from jaxdecomp._jax.rules import Along, unchanged, with_tangent
+from jaxdecomp._jax.rules import Along, of_inverse, unchanged, with_tangent
 from jaxdecomp._kernels.products import adjoint, fused_matmul, hermitian_part, inner, matmul
 from jaxdecomp._kernels.scaling import reciprocal
 from jaxdecomp._problems.base import hermitian_solve
@@ -27,11 +27,7 @@ class Factors(NamedTuple):
     errors: Array
 
 
-def _inverse_tangent(along: Along, inverse: Array, *_: Array) -> Array:
-    return -matmul(inverse, matmul(unchanged(along), inverse))
-
-
-@with_tangent(_inverse_tangent)
+@with_tangent(of_inverse)
 def _inverse(stretch: Array, factors: Factors) -> Array:
     return fused_matmul(factors.vectors * reciprocal(factors.values), adjoint(factors.vectors))
 

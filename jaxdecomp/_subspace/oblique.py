@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdecomp._jax.control import when
-from jaxdecomp._jax.rules import Along, unchanged, with_tangent
+from jaxdecomp._jax.rules import Along, of_inverse, unchanged, with_tangent
 from jaxdecomp._kernels.general import full_eig, inverse
 from jaxdecomp._kernels.products import column_norms, matmul
 from jaxdecomp._kernels.random import random_block
@@ -47,11 +47,7 @@ def _matched(found: Array, wanted: Array) -> Array:
     return lax.scan(take, jnp.zeros(len(found), bool), wanted)[1]
 
 
-def _inverse_tangent(along: Along, back: Array, vectors: Array) -> Array:
-    return -matmul(back, matmul(unchanged(along), back))
-
-
-@with_tangent(_inverse_tangent)
+@with_tangent(of_inverse)
 def _inverse(vectors: Array) -> Array:
     return inverse(vectors)
 
