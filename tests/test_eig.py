@@ -137,11 +137,11 @@ def test_convection_is_right_or_refused(method, x64):
         a = scipy.sparse.diags_array([1 + drift, -2, 1 - drift], offsets=[-1, 0, 1], shape=(N, N))
         return a, -2 + 2 * (1 - drift**2) ** 0.5 * np.cos(np.pi * np.arange(1, 5) / (N + 1))
 
-    for drift in (0.02, 0.1, 0.2, 0.3, 0.6, 0.9):
+    for drift in (0.02, 0.1, 0.2, 0.3, -0.375, -0.5, 0.6, -0.875, 0.9):
         a, expected = convection(drift)
         result = jd.eig(a, 4, which="largest", method=method, strict=False)
         error = np.abs(result.eigenvalues - expected)
-        assert result.info.converged or drift > 0.1
+        assert result.info.converged or abs(drift) > 0.1
         assert not result.info.converged or np.all(
             error <= np.minimum(2 * result.errors, -expected / 10)
         )
@@ -150,11 +150,31 @@ def test_convection_is_right_or_refused(method, x64):
         jd.eig(q @ a @ q.T, 4, which="largest")
 
 
+def test_an_unstable_mode_is_not_hidden_by_faster_oscillations():
+    modes = np.r_[
+        -np.linspace(0.5, 1, 76) + 1j * np.linspace(1, 20, 76), -0.1 + 40j, -0.2 + 50j, -0.3 + 60j
+    ]
+    a = scipy.linalg.block_diag(*map(spiral, modes), np.diag([0.5, -1])).astype(np.float32)
+    assert_leading(jd.eig(a, 5, which="largest", method="arnoldi"), a, "largest")
+
+
+def test_small_graphs_whose_zeros_are_defective():
+    graphs = (np.random.default_rng(0).random((300, 6, 6)) < 0.2).astype(np.float32)
+    result = jd.eig(graphs, 3)
+    exact = np.sort(np.abs(np.linalg.eigvals(graphs.astype(float))))[:, :-4:-1]
+    np.testing.assert_allclose(
+        np.abs(result.eigenvalues), exact, atol=3e-2
+    )  # eps^(1/4), in a block of four
+
+
 def test_units_cost_nothing():
     a, units = similar_to(3, 2, dtype=np.float32), np.logspace(-4, 4, N, dtype=np.float32)
     np.testing.assert_allclose(
         jd.eig(a * units[None] / units[:, None], 2).eigenvalues, [3, 2], rtol=1e-4
     )
+    gradient = jax.jit(jax.grad(lambda a: jd.eig(a, 2).eigenvalues[0].real))
+    scales = units[None] / units[:, None]
+    assert relative_error(gradient(a * scales), np.asarray(gradient(a)) / scales) < 1e-2
     a[7, 7] = 1e8
     expected = sorted(np.linalg.eigvals(a.astype(float)), key=abs)[:-3:-1]
     np.testing.assert_allclose(jd.eig(a, 2).eigenvalues, expected, rtol=1e-4)

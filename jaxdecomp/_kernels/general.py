@@ -38,9 +38,8 @@ def full_eig(matrix: Array, left: bool = False, mixed: Array | None = None) -> l
     def reflected(block: Array) -> Array:
         if mixed is None:
             return block
-        normal = jnp.where(
-            mixed[:, None], random_block(jnp.uint32(0), (len(block), 1), block.real.dtype), 0
-        )
+        noise = random_block(jnp.uint32(1), (len(block), 1), block.real.dtype)
+        normal = jnp.where(mixed[:, None], noise + jnp.sign(noise) / len(block) ** 0.5, 0)
         normal *= reciprocal(column_norms(normal))
         return block - 2 * normal * column_sums(normal * block)
 

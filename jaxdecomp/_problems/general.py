@@ -65,7 +65,8 @@ class General(Problem):
         by_merit = jnp.argsort(-merit)
         values, merit, counts = values[by_merit], merit[by_merit], counts[by_merit]
         sizes = jnp.abs(values)
-        width = (2 * jnp.minimum(self.settings.tol, MAX_FLOOR * eps) + 16 * eps) * sizes
+        spread = jnp.minimum(jnp.max(jnp.where(counts, jnp.abs(values - values[0]), 0)), sizes)
+        width = 2 * MAX_FLOOR * eps * spread + 2 * eps * sizes
         group = jnp.cumsum(jnp.append(False, ~(merit[:-1] - merit[1:] <= width[1:])))
         if self.target.which == "magnitude":
             away = jnp.abs(jnp.angle(values)) - jnp.sign(values.imag) * MAX_FLOOR * eps
@@ -130,19 +131,25 @@ def value_errors(
     ones lie about as far from each of them as the others do. `conditions` assign the blame.
     """
     distances, index = jnp.abs(values - values[:, None]), jnp.arange(len(values), dtype=jnp.int32)
-    linked = (distances <= _LINKED * jnp.minimum(bounds, bounds[:, None])) | (
-        index == index[:, None]
+    eps, reach = epsilon(values.dtype), jnp.minimum(bounds, bounds[:, None])
+    # A copy that happens to be exact still belongs to the others.
+    reach = jnp.maximum(
+        reach, jnp.minimum(jnp.maximum(bounds, bounds[:, None]), eps**0.5 * norm / 2)
     )
+    linked = (distances <= _LINKED * reach) | (index == index[:, None])
 
     def spread(state: tuple[Array, Array]) -> tuple[Array, Array]:
         labels = jnp.min(jnp.where(linked, state[0], len(index)), axis=1)
         return labels[labels], jnp.any(labels != state[0])
 
     labels, _ = repeat(lambda state: state[1], spread, (index, jnp.bool_(True)))
-    together, eps = labels == labels[:, None], epsilon(values.dtype)
+    together = labels == labels[:, None]
     is_alone = jnp.sum(together, axis=1) == 1
     extent = jnp.max(jnp.where(together, distances, 0), axis=1)
     errors = jnp.where(is_alone, bounds, extent + jnp.minimum(bounds, ILL_CONDITIONED * eps * norm))
     # Zero has no digits. A double one that is defective comes out near √eps.
-    is_zero = jnp.where(is_alone, conditions < ILL_CONDITIONED, errors < 4 * eps**0.5 * norm)
+    is_zero = (errors <= 4 * eps**0.5 * norm) & (~is_alone | (conditions < ILL_CONDITIONED))
+    # A longer Jordan block at zero shows itself by the mean of its ring.
+    copies, total = jnp.sum(together, axis=1), jnp.sum(jnp.where(together, values, 0), axis=1)
+    is_zero |= ~is_alone & (copies <= _LINKED) & (jnp.abs(total) <= MAX_FLOOR * eps * norm)
     return errors, (errors <= jnp.abs(values) / 10) | is_zero

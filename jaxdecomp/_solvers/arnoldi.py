@@ -31,6 +31,8 @@ from jaxdecomp._solvers.lanczos import Lanczos, RowBasis, State
 _NOISE = 0.1
 # So many values after the last must lie behind it by more than their residuals.
 _RIVALS = 2
+# A hidden value must have grown by e to about this power before it is ruled out.
+_E_FOLDS = 24
 # A left vector will do once its residual is this share of its value's distance from the others.
 _LEFT_SHARE = 0.1
 
@@ -132,6 +134,7 @@ class Arnoldi(Lanczos):
         return state._replace(
             basis=state.basis._replace(rest=block, coupling=coupling),
             values=jnp.zeros(self.size, wide),
+            residuals=jnp.zeros(self.size, state.width.dtype),
             steps=jnp.int32(min(self.keep // self.block + 6, self.size // self.block)),
             extra=tested,
         )
@@ -175,30 +178,28 @@ class Arnoldi(Lanczos):
             (index != self.keep - 1) | jnp.any(basis.rows[0][self.keep - 1] != 0)
         )
         values, small = ranked_eig(basis.core, used, problem.order)
-        norm, leading = (
-            jnp.maximum(state.width, jnp.max(column_norms(basis.core))),
-            small[:, : self.keep + 1],
+        norm, leading = jnp.maximum(state.width, jnp.max(column_norms(basis.core))), small
+        counts = index < jnp.sum(used)
+        # As for `eigh`, a shift must not loosen `tol`.
+        tolerances = problem.tolerances(
+            values, jnp.max(jnp.where(counts, jnp.abs(values - values[0]), 0))
         )
         if problem.known is None:
-            widths = problem.tolerances(values[:k], norm) / 4 + 4 * FLOOR * eps * norm
+            widths = tolerances[:k] / 4 + 4 * FLOOR * eps * norm
             leading = leading.at[:, :k].set(untied(basis.core, values[:k], small[:, :k], widths)[0])
         last = matmul(basis.coupling, leading)
         residuals = jnp.sqrt(
             jnp.abs(column_dots(last, matmul(inner(basis.rest, basis.rest), last)))
         )
-        allowed = (
-            0.8 * problem.tolerances(values[: self.keep + 1], norm)
-            + eps * norm
-            + jnp.finfo(norm.dtype).tiny
-        )
+        allowed = 0.8 * tolerances + eps * norm + jnp.finfo(norm.dtype).tiny
         overlaps = state.extra.overlaps
         if problem.known is None:
-            behind = problem.merit(values[k - 1]) - problem.merit(values[: self.keep + 1])
-            excess = jnp.max(
-                (residuals / jnp.maximum(allowed, behind * (index[: self.keep + 1] >= k)))[
-                    : k + _RIVALS
-                ]
-            )
+            # Each step magnifies a hidden value by about its lead over the bulk's extent. So a
+            # rough value close behind the last must be refined, or have been watched for long.
+            behind = (problem.merit(values[k - 1]) - problem.merit(values)) * (index >= k)
+            watched = (state.total + state.steps).astype(norm.dtype) / _E_FOLDS
+            behind *= jnp.where(index < k + _RIVALS, jnp.minimum(watched, 1), watched)
+            excess = jnp.max(jnp.where(counts, residuals / jnp.maximum(allowed, behind), 0))
         else:
             wanted, right, gaps = problem.known
             shadows = in_parts(partial(along_rows, basis.rows[0]), basis.core.dtype, right)

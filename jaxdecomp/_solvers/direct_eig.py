@@ -68,14 +68,30 @@ class DirectEig(Solver):
                     )
                 ),
             )
-            return partners * reciprocal(column_norms(partners))
+            partners /= column_norms(partners)
+            return jnp.where(jnp.all(jnp.isfinite(partners), axis=0), partners, left[:, :k])
 
         left = left.at[:, :k].set(when(jnp.sum(tied) > k, paired, left[:, :k]))
         right = right.at[:, :k].set(apart)
         residuals, overlaps = residuals_of(values, right), column_sums(left.conj() * right)
         felt = column_dots(jnp.abs(left), matmul(jnp.abs(matrix), jnp.abs(right)))
-        moved = eps * felt + column_dots(jnp.abs(left), jnp.abs(residuals))
-        bounds, felt = (jnp.where(x == 0, 0, x / jnp.abs(overlaps)) for x in (moved, felt))
+        # A first-order bound holds only if each vector is right where the other is large.
+        pulled = in_parts(partial(inner, matrix), matrix.dtype, left) - left * values.conj()
+        moved = (
+            eps * felt
+            + column_dots(jnp.abs(left), jnp.abs(residuals))
+            + column_dots(jnp.abs(right), jnp.abs(pulled))
+        )
+        bounds, felt = (
+            jnp.nan_to_num(x / jnp.abs(overlaps), nan=jnp.inf, posinf=jnp.inf)
+            for x in (moved, felt)
+        )
+        # The library reads these off the triangular part of the matrix.
+        bounds = jnp.where(
+            jnp.any(values[:, None] == jnp.diagonal(matrix), axis=1),
+            jnp.minimum(bounds, eps * jnp.abs(values)),
+            bounds,
+        )
         errors, has_digit = value_errors(values, bounds, felt * reciprocal(norm), norm)
         accurate = is_accurate(values, residuals)
         # The library errs by eps·‖A‖. A Rayleigh quotient mends the small values.
@@ -84,7 +100,9 @@ class DirectEig(Solver):
             axis=1,
         )
         values += jnp.where(
-            16 * bounds < gaps, column_sums(left.conj() * residuals) * reciprocal(overlaps), 0
+            (16 * bounds < gaps) & (bounds > eps * jnp.abs(values)),
+            column_sums(left.conj() * residuals) * reciprocal(overlaps),
+            0,
         )
 
         order = problem.order(values, every)

@@ -13,17 +13,18 @@ from jax import Array, lax
 from jaxdecomp._jax.control import repeat, select, when
 from jaxdecomp._kernels.bicgstab import bicgstab
 from jaxdecomp._kernels.general import inverse, solved
-from jaxdecomp._kernels.products import adjoint, column_norms, matmul, project_out
+from jaxdecomp._kernels.products import adjoint, matmul, project_out
 from jaxdecomp._kernels.random import fold, random_block
 from jaxdecomp._kernels.scaling import power_of_two
 from jaxdecomp._operators.views import widened
 from jaxdecomp._problems.base import Pairs
 from jaxdecomp._problems.general import General
-from jaxdecomp._rounding import MAX_FLOOR
+from jaxdecomp._rounding import CROWDED, MAX_FLOOR
 from jaxdecomp._solvers.base import Solver
 from jaxdecomp._subspace.oblique import independent_pairs
 
 _MAX_PASSES = 6
+_DOUBTFUL = 1e-3
 
 
 def solve_sylvester(
@@ -42,15 +43,21 @@ def solve_sylvester(
     def outside(block: Array) -> Array:
         return project_out(basis, operator.rmatmul(block) if adjoined else operator.matmul(block))
 
+    def residual_of(x: Array) -> Array:
+        return project_out(basis, rhs - matmul(x, core) + outside(x))
+
+    def correction(by_column: Callable[..., Array], residual: Array, passes: Array | int) -> Array:
+        return project_out(basis, matmul(by_column(matmul(residual, turn), passes), back))
+
     def corrected(by_column: Callable[[Array, Array], Array]) -> tuple[Array, Array]:
         """The solution, and its residual over what that may be."""
         State = tuple[Array, Array, Array, Array, Array]
 
         def one_pass(state: State) -> State:
             x, residual, excess, _, passes = state
-            x = x + project_out(basis, matmul(by_column(matmul(residual, turn), passes), back))
-            residual = project_out(basis, rhs - matmul(x, core) + outside(x))
-            allowed = problem.settings.tol * length + 16 * eps * norm * jnp.linalg.norm(x)
+            x = x + correction(by_column, residual, passes)
+            residual = residual_of(x)
+            allowed = problem.settings.tol * length + eps * norm * jnp.linalg.norm(x)
             new = jnp.linalg.norm(residual) / jnp.maximum(allowed, jnp.finfo(eps.dtype).tiny)
             best = select((new < excess) | (passes == 0), (x, residual, new), state[:3])
             return *best, (new > 1) & (new < excess / 2), passes + 1
@@ -94,15 +101,39 @@ def solve_sylvester(
 
             # At a tie across the cut, the mean from both sides has nothing along the tie.
             x, step = at(0 * value), (eps**0.5 * norm).astype(value.dtype)
-            is_tied = ~(column_norms(x)[0] * MAX_FLOOR * eps * norm <= column_norms(b)[0])
+            gap = jnp.minimum(
+                *(jnp.abs(value - x) for x in (pairs.following, pairs.following.conj()))
+            )
+            is_tied = (
+                gap
+                <= 4
+                * CROWDED
+                * pairs.errors[
+                    jnp.argmin(jnp.abs(pairs.values - (value.conj() if adjoined else value)))
+                ]
+            ) | ~jnp.all(jnp.isfinite(x))
             return when(is_tied, lambda: (at(step) + at(-step)) / 2, x)[:, 0]
 
-        return corrected(lambda block, _: lax.map(of_column, (values, block.T)).T)[0]
+        def by_column(block: Array, _: Array) -> Array:
+            return lax.map(of_column, (values, block.T)).T
+
+        # A small residual says little of a solution that is this large. One more correction does.
+        x = corrected(by_column)[0]
+        is_huge = jnp.linalg.norm(x) * eps * norm > _DOUBTFUL * length
+        return when(
+            is_huge,
+            lambda: jnp.where(
+                jnp.linalg.norm(correction(by_column, residual_of(x), 0)) < jnp.linalg.norm(x) / 10,
+                x,
+                jnp.nan,
+            ),
+            x,
+        )
 
     if solver.expected == solver.direct:
         return decomposed() * unit
     x, excess = corrected(by_products)
-    failed = ~(excess <= 1)
+    failed = ~(excess <= MAX_FLOOR / 4)
     if solver.direct is None:
         return jnp.where(failed, jnp.nan, x) * unit
     with jax.named_scope("fallback"):

@@ -25,7 +25,7 @@ def _is_defective(vectors: Array) -> Array:
 
 
 def _perturbed(core: Array) -> Eigen:
-    noise = random_block(jnp.uint32(0), (len(core), len(core)), core.dtype)
+    noise = random_block(jnp.uint32(1), (len(core), len(core)), core.dtype)
     size = jnp.max(column_norms(core))
     values, vectors = full_eig(core + FLOOR * epsilon(core.dtype) * size * noise)
     return values, vectors
@@ -54,12 +54,16 @@ def _inverse(vectors: Array) -> Array:
 
 def _tangent(along: Along, output: Eigen, core: Array, known: Eigen, errors: Array) -> Eigen:
     values, vectors = output
-    change = matmul(_inverse(vectors), matmul(unchanged(along), vectors))
+    back, d_core = _inverse(vectors), unchanged(along)
+    change = matmul(back, matmul(d_core, vectors))
+    # The slopes add up to that of the trace. What rounding took from that goes to the worst.
+    blame = column_norms(lax.stop_gradient(back).T)
+    d_values = jnp.diagonal(change) + (jnp.trace(d_core) - jnp.trace(change)) * blame / jnp.sum(
+        blame
+    )
     fixed = lax.stop_gradient(values)
     apart = jnp.abs(fixed - fixed[:, None]) > CROWDED * jnp.minimum(errors, errors[:, None])
-    return jnp.diagonal(change), matmul(
-        vectors, change * reciprocal(values - values[:, None], apart)
-    )
+    return d_values, matmul(vectors, change * reciprocal(values - values[:, None], apart))
 
 
 @with_tangent(_tangent)
