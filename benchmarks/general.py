@@ -72,7 +72,7 @@ def _row(a, k: int, what: str = "") -> Row:
             vectors, order[..., None, :], -1
         )
 
-    peers = {"SciPy ARPACK": ladder(max(2 * k + 1, 20)), "SciPy ARPACK ": ladder(5 * k)}
+    peers = {"SciPy ARPACK": ladder(max(2 * k + 1, 20)), "SciPy ARPACK ": ladder(max(5 * k, 60))}
     if scipy.sparse.issparse(a):
         return Row(
             f"`eig`, eager, {what}{label(a.shape, k)}", lambda: tuple(jd.eig(a, k)), peers, score

@@ -129,7 +129,7 @@ def improved(
     sums = sum_over_slabs(_sums, point, len(rows), 0, slab)
     used = k + center
     inverse, _ = inverses(sums.by_column[:used, :used])
-    solved = jnp.pad(jnp.sum(inverse * sums.targets[:used], axis=1), ((0, 1 - center), (0, 0)))
+    solved = jnp.pad(_times(sums.targets[:used], inverse.conj()), ((0, 1 - center), (0, 0)))
     loadings, centre = solved[:k], sums.overall[k:, :k] * center
     covariance = sums.overall[:k, :k] - centre.conj().T * centre
     # (3 + C)⁻¹ (1 + 3 C) lies between I and √C.

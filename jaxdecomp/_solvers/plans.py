@@ -157,9 +157,10 @@ class Case:
         k = self.target.k
         streamed = self.storage == "array" and self.product_time(1) > self.costs.step
         block = block or (4 if streamed else min(k, 2))
-        keep = block * math.ceil((1.25 * k + 6) / block)
+        # On a disc of values, a smaller basis can settle on the second best.
+        keep = block * math.ceil((1.25 * k + 11) / block)
         size = min(
-            keep + block * max(20 // block, 8, keep // block), 2 * self.short // 3 // block * block
+            keep + block * max(36 // block, 8, keep // block), 2 * self.short // 3 // block * block
         )
         return (
             Arnoldi(block, keep, size, patience=2**31 - 1, stride=4)
