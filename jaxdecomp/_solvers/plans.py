@@ -158,7 +158,7 @@ class Case:
         streamed = self.storage == "array" and self.product_time(1) > self.costs.step
         block = block or (4 if streamed else min(k, 2))
         # On a disc of values, a smaller basis can settle on the second best.
-        keep = block * math.ceil((1.25 * k + 11) / block)
+        keep = block * math.ceil((1.25 * k + 19) / block)
         size = min(
             keep + block * max(36 // block, 8, keep // block), 2 * self.short // 3 // block * block
         )
