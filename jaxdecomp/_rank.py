@@ -153,6 +153,8 @@ def _search(
         square = dataclasses.replace(square, source=None, target=Target(cap), energy=energy)  # type: ignore[arg-type]
         if plan is None:
             pairs = deferred(Direct(max_polishes=0).solve, square)._replace(dropped=None)
+            # The least pairs may fall short. Those that are kept are checked on A.
+            pairs = pairs._replace(converged=square.usable)
             state, rank = None, count_for(pairs.values, energy)
         else:
             state, pairs, rank = plan.resume(square, state)

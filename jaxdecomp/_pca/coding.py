@@ -22,6 +22,7 @@ from jaxdecomp._operators.dense import Dense
 from jaxdecomp._pca.data import Data, as_data, as_weights, is_array_like, shifted
 from jaxdecomp._pca.holes import holes_as_nan
 from jaxdecomp._pca.likelihood import Gaussian, log_density, posterior
+from jaxdecomp._pca.padding import may_pad, with_spare_rows
 from jaxdecomp._rounding import CANCELLED
 from jaxdecomp._subspace.matrix_function import Curve, hermitian_function
 
@@ -95,10 +96,15 @@ class Coding(NamedTuple):
         is_dense = variances is not None and is_array_like(x)
         x = holes_as_nan(x) if is_dense else x
         holes = is_dense and (is_traced(x) or bool(np.isnan(jax.device_get(x)).any()))
-        data, is_vector = self._rows(x)
+        x = as_numbers(x) if is_array_like(x) else x
+        # Host rows must be copied in any case, and a round number of them seldom compiles.
+        count = len(x) if may_pad(x) and len(x) > 1 else None
+        data, is_vector = self._rows(x if count is None else with_spare_rows(x, None)[0])
         # Filling a row squares the range of the deviations.
         call, arguments = partial(program, holes=holes), ((self, variances), data)
         found = in_double(call, *arguments) if holes and may_double(arguments) else call(*arguments)
+        if count is not None:
+            return lax.slice_in_dim(found, 0, count, axis=found.ndim - 1 - axes)
         return jnp.squeeze(found, -1 - axes) if is_vector else found
 
     def decode(self, scores: Any) -> Array:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdecomp._jax.control import batch_max
 from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._kernels.graded import graded_eigh
 from jaxdecomp._kernels.products import adjoint, column_sums, inner, matmul, real_diagonal, squared
@@ -19,6 +20,7 @@ from jaxdecomp._operators.dense import CACHED_ENTRIES, sum_over_slabs
 
 # A sum over up to this many components is written out, which a CPU runs ten times as fast.
 _WRITTEN_OUT = 64
+_STEEP = 16  # times the noise
 
 
 class Gaussian(NamedTuple):
@@ -58,11 +60,15 @@ def posterior(model: Gaussian, rows: Array) -> Posterior:
     pairs = (loadings[:, None] * loadings.conj()).reshape(k * k, d)
     precision = matmul(pairs, seen.T.astype(rows.dtype)).reshape(k, k, len(rows))
     spread, log_determinant = inverses(precision + jnp.eye(k, dtype=rows.dtype)[..., None])
-    latent, residuals = jnp.zeros((k, len(rows)), rows.dtype), centred
-    for _ in range(2):  # the second pass mends what rounding the large loadings did to the small
-        pull = matmul(residuals, loadings.T.conj() / model.deviation).T - latent
-        latent += _times(pull, spread)
-        residuals = jnp.where(seen, centred - matmul(latent.T, model.loadings), 0)
+
+    def corrected(latent: Array, residuals: Array) -> tuple[Array, Array]:
+        latent += _times(matmul(residuals, loadings.T.conj() / model.deviation).T - latent, spread)
+        return latent, jnp.where(seen, centred - matmul(latent.T, model.loadings), 0)
+
+    # A second pass mends what rounding large loadings did to the small.
+    first = corrected(jnp.zeros((k, len(rows)), rows.dtype), centred)
+    steep = batch_max(jnp.any(jnp.abs(lax.stop_gradient(loadings)) > _STEEP))
+    latent, residuals = lax.cond(steep, corrected, lambda *same: same, *first)
     count = jnp.sum(seen, axis=1, dtype=model.deviation.dtype)
     distance = jnp.sum(squared(residuals / model.deviation), axis=1) + jnp.sum(
         squared(latent), axis=0

@@ -8,13 +8,19 @@ matrix need no more. Orthogonality only spares them finding the same outlying va
 import dataclasses
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdecomp._jax.control import batch_max, when
 from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._jax.pytree import pytree, static
-from jaxdecomp._kernels.products import HIGHEST, column_dots, column_norms, outside_rows
+from jaxdecomp._kernels.products import (
+    HIGHEST,
+    column_dots,
+    column_norms,
+    outside_rows,
+)
 from jaxdecomp._kernels.random import fold, random_block
 from jaxdecomp._kernels.scaling import column_scales, epsilon, reciprocal
 from jaxdecomp._operators.base import Operator
@@ -44,7 +50,7 @@ class Run(NamedTuple):
 
     alpha: Array
     beta: Array  # β[j] couples vectors j and j + 1
-    basis: Array  # (kept + ring, n, columns)
+    basis: Array  # kept + ring vectors; see `Recurrence.vectors`
     vector: Array  # the next one
     previous: Array
     lengths: Array  # of the start vectors
@@ -77,8 +83,15 @@ class Recurrence:
         vector = block / scales * reciprocal(lengths).astype(block.dtype)
         zeros = jnp.zeros((self.memory.steps, block.shape[1]), lengths.dtype)
         basis = jnp.zeros((self.memory.kept + self.memory.ring, *block.shape), block.dtype)
+        basis = basis.transpose(2, 0, 1) if self.memory.orthogonal else basis
         lengths *= scales.real
         return Run(zeros, zeros, basis, vector, jnp.zeros_like(vector), lengths, jnp.int32(0))
+
+    def vectors(self, basis: Array, first: Array | int, count: int) -> Array:
+        """As (count, n, columns). To be kept orthogonal, they are stored column by column."""
+        if not self.memory.orthogonal:
+            return lax.dynamic_slice_in_dim(basis, first, count)
+        return lax.dynamic_slice_in_dim(basis, first, count, 1).transpose(1, 2, 0)
 
     def advance(self, run: Run, count: Array | int) -> Run:
         """Up to `count` steps in all."""
@@ -95,9 +108,11 @@ class Recurrence:
         )
 
     def _step(self, run: Run) -> Run:
-        (_, kept, ring, _), j, vector = self.memory, run.depth, run.vector
+        (_, kept, ring, orthogonal), j, vector = self.memory, run.depth, run.vector
         place = jnp.where(j < kept, j, kept + j % max(ring, 1))
-        basis = lax.dynamic_update_index_in_dim(run.basis, vector, place, 0)
+        basis = lax.dynamic_update_index_in_dim(
+            run.basis, vector.T if orthogonal else vector, place, int(orthogonal)
+        )
         behind = jnp.where(j > 0, run.beta[jnp.maximum(j - 1, 0)], 0)
         rest = self.operator.matmul(vector) - behind * run.previous
         alpha = column_dots(vector, rest)
@@ -141,14 +156,14 @@ class Recurrence:
 
         def outside(rows: Array, block: Array) -> Array:
             if block.shape[1] == 1:
-                return outside_rows(rows[..., 0], block)
-            return block - jnp.sum(rows * jnp.sum(rows.conj() * block, 1, keepdims=True), 0)
+                return outside_rows(rows[0], block)
+            return jax.vmap(outside_rows)(rows, block.T[..., None])[..., 0].T
 
         def outside_slab(index: Array, block: Array) -> Array:
-            return outside(lax.dynamic_slice_in_dim(basis, index * slab, slab), block)
+            return outside(lax.dynamic_slice_in_dim(basis, index * slab, slab, 1), block)
 
-        if not on_cpu() or kept == slab:  # unfilled rows are zero
-            return outside(basis[:kept], block)
+        if not on_cpu() or kept <= 2 * slab:  # unfilled rows are zero
+            return outside(basis[:, :kept], block)
         return lax.fori_loop(0, jnp.minimum(last, kept - 1) // slab + 1, outside_slab, block)
 
     def combined(self, run: Run, weights: Array) -> Array:
@@ -158,10 +173,10 @@ class Recurrence:
 
         def part(basis: Array, place: Array | int, first: Array) -> Array:
             factors = lax.dynamic_slice_in_dim(weights, first, slab)
-            if factors.shape[1] > 1 == factors.shape[2]:  # written out, it is one pass
+            if factors.shape[1] > 1 == factors.shape[2] and not self.memory.orthogonal:  # one pass
                 terms = [basis[place + j, ..., None] * factors[j] for j in range(slab)]
                 return sum(terms[1:], terms[0])
-            rows = lax.dynamic_slice_in_dim(basis, place, slab)
+            rows = self.vectors(basis, place, slab)
             return jnp.einsum("jnp,jpc->npc", rows, factors, precision=HIGHEST)
 
         def add_kept(index: Array, total: Array) -> Array:
@@ -172,9 +187,8 @@ class Recurrence:
             return again, state[1] + part(again.basis, kept, index * slab)
 
         def add_rest(total: Array) -> Array:
-            again = run._replace(
-                vector=run.basis[kept - 1], previous=run.basis[kept - 2], depth=jnp.int32(kept - 1)
-            )
+            previous, vector = self.vectors(run.basis, kept - 2, 2)
+            again = run._replace(vector=vector, previous=previous, depth=jnp.int32(kept - 1))
             again, total = lax.fori_loop(kept // slab, slabs, add_repeated, (again, total))
             # The weights fit only the very same vectors, and products need not repeat exactly.
             same = jnp.abs(again.beta - run.beta) <= MAX_FLOOR * self.eps * jnp.max(run.beta, 0)
@@ -191,4 +205,4 @@ def tridiagonalize(problem: Problem, starts: Array, steps: int) -> tuple[Array, 
     recurrence = Recurrence.of(problem, Memory.whole(steps))
     recurrence = dataclasses.replace(recurrence, seed=problem.settings.seed(5))
     run = recurrence.advance(recurrence.begin(starts), steps)
-    return run.alpha.T + problem.shift, run.beta[:-1].T, run.basis[:steps].T
+    return run.alpha.T + problem.shift, run.beta[:-1].T, recurrence.vectors(run.basis, 0, steps).T

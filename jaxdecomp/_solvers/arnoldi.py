@@ -29,7 +29,7 @@ from jaxdecomp._solvers.lanczos import Lanczos, RowBasis, State
 
 # A start has this much noise, in which a value that has overtaken it will show.
 _NOISE = 0.1
-# So many values after the last, and k / 2 more, must lie behind it by more than their residuals.
+# So many values after the last must lie behind it by more than their residuals.
 _RIVALS = 3
 # A hidden value must have grown by e to about this power before it is ruled out.
 _E_FOLDS = 24
@@ -135,7 +135,12 @@ class Arnoldi(Lanczos):
             basis=state.basis._replace(rest=block, coupling=coupling),
             values=jnp.zeros(self.size, wide),
             residuals=jnp.zeros(self.size, state.width.dtype),
-            steps=jnp.int32(min(self.keep // self.block + 4, self.size // self.block)),
+            steps=jnp.int32(
+                min(
+                    (problem.k + 8) // self.block + (6 if problem.known is None else 2),
+                    self.size // self.block,
+                )
+            ),
             extra=tested,
         )
 
@@ -198,7 +203,7 @@ class Arnoldi(Lanczos):
             # rough value close behind the last must be refined, or have been watched for long.
             behind = (problem.merit(values[k - 1]) - problem.merit(values)) * (index >= k)
             watched = (state.total + state.steps).astype(norm.dtype) / _E_FOLDS
-            behind *= jnp.where(index < k + k // 2 + _RIVALS, jnp.minimum(watched, 1), watched)
+            behind *= jnp.where(index < k + _RIVALS, jnp.minimum(watched, 1), watched)
             excess = jnp.max(jnp.where(counts, residuals / jnp.maximum(allowed, behind), 0))
         else:
             wanted, right, gaps = problem.known

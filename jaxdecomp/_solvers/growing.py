@@ -11,7 +11,10 @@ from jaxdecomp._jax.control import batch_max, repeat
 from jaxdecomp._problems.base import Pairs, Problem
 from jaxdecomp._problems.hermitian import Hermitian
 from jaxdecomp._solvers.base import Solver
+from jaxdecomp._solvers.costs import CPU
 from jaxdecomp._solvers.lanczos import Lanczos, State
+
+_QUIET = (CPU.quiet_cores or (0,))[0]
 
 
 def count_for(values: Array, energy: Array) -> Array:
@@ -29,6 +32,7 @@ class Growing(Lanczos):
     def up_to(cls, k: int, block: int) -> "Growing":
         keep = block * math.ceil((1.125 * k + 4) / block)
         size = keep + block * max(math.ceil(0.8 * keep / block), 5)
+        size = min(size, _QUIET // block * block) if keep + 2 * block <= _QUIET else size
         return cls(block, keep, size, patience=40, stride=size // (8 * block) + 1)
 
     def resume(self, problem: Hermitian, earlier: State | None) -> tuple[State, Pairs, Array]:

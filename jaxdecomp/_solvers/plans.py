@@ -162,6 +162,8 @@ class Case:
         size = min(
             keep + block * max(36 // block, 8, keep // block), 2 * self.short // 3 // block * block
         )
+        if self.costs.quiet_cores and keep + 6 * block <= self.costs.quiet_cores[0]:
+            size = min(size, self.costs.quiet_cores[0] // block * block)
         return (
             Arnoldi(block, keep, size, patience=2**31 - 1, stride=4)
             if size >= keep + 3 * block
