@@ -32,7 +32,7 @@ class Growing(Lanczos):
     def up_to(cls, k: int, block: int) -> "Growing":
         keep = block * math.ceil((1.125 * k + 4) / block)
         size = keep + block * max(math.ceil(0.8 * keep / block), 5)
-        size = min(size, _QUIET // block * block) if keep + 2 * block <= _QUIET else size
+        size = min(size, _QUIET // block * block) if keep + 3 * block <= _QUIET else size
         return cls(block, keep, size, patience=40, stride=size // (8 * block) + 1)
 
     def resume(self, problem: Hermitian, earlier: State | None) -> tuple[State, Pairs, Array]:
