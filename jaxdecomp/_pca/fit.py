@@ -132,10 +132,8 @@ def pca(
         operator, kind, fit = source[0].operator, Singular, _fit_data
         shape = x.shape if pads else operator.shape
         check_rows(shape)
-    count, settings = (
-        check_k(None if is_share else k, shape),
-        make_settings(operator, tol, max_iter, key),
-    )
+    count = check_k(None if is_share else k, shape)
+    settings = make_settings(operator, tol, max_iter, key)
     has_holes = recipe.fills and (is_traced(x) or bool(np.isnan(jax.device_get(x)).any()))
 
     def solver_for(count: int) -> Solver:
@@ -146,13 +144,8 @@ def pca(
         program = partial(fit_with_holes if has_holes else fit, target=Target(count), recipe=recipe)
         try:
             if has_holes:
-                return _with_holes(
-                    partial(run, program, solver=solver, strict=strict),
-                    recipe,
-                    source,
-                    rows,
-                    settings,
-                )
+                checked = partial(run, program, solver=solver, strict=strict)
+                return _with_holes(checked, recipe, source, rows, settings)
             return run(program, source, rows, settings, found, solver=solver, strict=strict)
         except ValueError:
             if is_table and not is_traced(source):
@@ -162,17 +155,11 @@ def pca(
             raise ConvergenceError(_SLOW_FIT, error.result) if has_holes else error from None
 
     if is_share:
-        ranking = Ranking(
-            operator,
-            source,
-            None if isinstance(x, Moments) else _Deviations(recipe),
-            settings,
-            solver_for,
-        )
+        pose = None if isinstance(x, Moments) else _Deviations(recipe)
+        ranking = Ranking(operator, source, pose, settings, solver_for)
         model = _fit_share(ranking, fit_with, float(k))  # type: ignore[arg-type]
-        model = first_components(
-            model, min(model.components.shape[-2], count)
-        )  # spare rows add none
+        # Spare rows add no components.
+        model = first_components(model, min(model.components.shape[-2], count))
     elif has_holes:
         model = fit_with(count, Direct())
     else:
