@@ -212,9 +212,11 @@ def _solve(
     # The search for dominant pairs may cost about as much as the probes do.
     size = min(max((2**26 if costly else 2**20) // n, 32), 256, n // 3) // 8 * 8
     dominant = dominant_pairs(problem, f, 8 if size > 64 else 2, size)
+    # The gradient need not repeat the products whose vectors are kept.
+    kept = max(min(2**23 // (n * count), 128) // 2 * 2, 2) if costly else 2
     probes = signs(settings, n, count, problem.operator.dtype)
     found = sample(
-        Recurrence.of(problem, Memory(steps, 2, 2, False)),
+        Recurrence.of(problem, Memory(steps, kept, 2, False)),
         dominant,
         probes,
         f,

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdecomp._jax.control import repeat, select, when
-from jaxdecomp._jax.platform import platform
+from jaxdecomp._jax.platform import platform, runs_on
 from jaxdecomp._kernels.full import finite, inverse_cholesky
 from jaxdecomp._kernels.products import column_norms, column_sums, inner, matmul
 from jaxdecomp._kernels.random import random_block
@@ -20,7 +20,7 @@ _MAX_PASSES = 32
 
 
 def refuse_tpu() -> None:
-    if platform() == "tpu":
+    if "tpu" in (platform(), runs_on()):
         raise ValueError(
             "JAX has no eigenvalues of general matrices on a TPU, not even of small ones; "
             "run eig on a CPU or a GPU"

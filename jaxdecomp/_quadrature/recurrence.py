@@ -22,7 +22,7 @@ from jaxdecomp._kernels.products import (
     outside_rows,
 )
 from jaxdecomp._kernels.random import fold, random_block
-from jaxdecomp._kernels.scaling import column_scales, epsilon, reciprocal
+from jaxdecomp._kernels.scaling import column_scales, epsilon, power_of_two, reciprocal
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._problems.base import Problem
 from jaxdecomp._rounding import FLOOR, MAX_FLOOR
@@ -64,6 +64,7 @@ class Recurrence:
     memory: Memory = static()
     locked: Array | None = None  # orthonormal or zero rows, which every vector is cleared of
     seed: Array | None = None  # if given, a run goes on in a random direction after a breakdown
+    slack: Array | None = None  # the relative error that a repeated run may add to a sum
 
     @classmethod
     def of(cls, problem: Problem, memory: Memory) -> "Recurrence":
@@ -190,9 +191,14 @@ class Recurrence:
             previous, vector = self.vectors(run.basis, kept - 2, 2)
             again = run._replace(vector=vector, previous=previous, depth=jnp.int32(kept - 1))
             again, total = lax.fori_loop(kept // slab, slabs, add_repeated, (again, total))
-            # The weights fit only the very same vectors, and products need not repeat exactly.
-            same = jnp.abs(again.beta - run.beta) <= MAX_FLOOR * self.eps * jnp.max(run.beta, 0)
-            return jnp.where(jnp.all(same, axis=0)[:, None], total, jnp.nan)
+            # The weights fit the first vectors, and products need not repeat to the last bit.
+            drift, sizes = (
+                column_norms(again.vector - run.vector),
+                jnp.abs(weights / power_of_two(jnp.max(jnp.abs(weights)))),
+            )
+            late, whole = (jnp.linalg.norm(x, axis=(0, 2)) for x in (sizes[kept:], sizes))
+            slack = 4 * MAX_FLOOR * self.eps if self.slack is None else self.slack
+            return jnp.where((drift * late <= slack * whole)[:, None], total, jnp.nan)
 
         dtype, slabs = jnp.promote_types(run.basis.dtype, weights.dtype), -(-run.depth // slab)
         total = jnp.zeros((*run.vector.shape, weights.shape[2]), dtype)

@@ -243,7 +243,10 @@ def trial_vectors(sampled: Sampled) -> Array:
 
 def slope_in_matrix(sampled: Sampled, f: Heights) -> Callable[[Operator], Array]:
     """The map from a change of A to that of the trace, which is tr Sᴴ f′(A) dA S."""
-    recurrence, dominant = sampled.recurrence, sampled.dominant
+    recurrence, dominant = (
+        dataclasses.replace(sampled.recurrence, slack=sampled.slope_tol),
+        sampled.dominant,
+    )
     slope = dataclasses.replace(f, derived=True)
     run, found = converge(recurrence, sampled.run, slope, sampled.slope_tol, ~sampled.undefined)
     lengths = jnp.sqrt(column_dots(sampled.probes, sampled.probes))
