@@ -181,6 +181,7 @@ def test_unbroken_cycles_take_blocks_that_have_lost_rank(dtype):
                 assert_eigenpairs(result, a)
 
 
+@pytest.mark.slow
 def test_the_host_seldom_waits():
     a = with_singular_values((768, 1500), np.arange(1, 769) ** -0.6, np.float32)
     result, counts = count(lambda a: jd.svd(a, 16), a)

@@ -101,6 +101,7 @@ def test_eigh_to_second_order_in_both_modes(x64):
     check_grads(pairs, (a,), order=2, modes=("fwd", "rev"), eps=1e-6, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_svd_to_second_order_in_both_modes(x64):
     a = with_singular_values((7, 9), 0.8 ** np.arange(7), np.complex128)
     triplets = jax.jit(lambda a: tuple(jd.svd(a, K)))

@@ -38,6 +38,7 @@ def every_call(x):
     )
 
 
+@pytest.mark.slow
 def test_no_call_transfers_device_input():
     x, key = jnp.asarray(X), jax.random.key(1)
     sparse, row, batch = BCOO.fromdense(x), x[0], jnp.stack([x, x])

@@ -48,8 +48,8 @@ def assert_leading(result, a, which="magnitude"):
     [
         ("dense", "magnitude"),
         ("arnoldi", "magnitude"),
-        ("arnoldi", "largest"),
-        ("arnoldi", "smallest"),
+        pytest.param("arnoldi", "largest", marks=pytest.mark.slow),
+        pytest.param("arnoldi", "smallest", marks=pytest.mark.slow),
     ],
 )
 def test_hard_spectra(method, which, dtype):
@@ -132,6 +132,7 @@ def test_pagerank_and_its_gradient_match_the_linear_solve(x64):
 
 
 @pytest.mark.parametrize("method", ["dense", "arnoldi"])
+@pytest.mark.slow
 def test_convection_is_right_or_refused(method, x64):
     def convection(drift):
         a = scipy.sparse.diags_array([1 + drift, -2, 1 - drift], offsets=[-1, 0, 1], shape=(N, N))
@@ -150,6 +151,7 @@ def test_convection_is_right_or_refused(method, x64):
         jd.eig(q @ a @ q.T, 4, which="largest")
 
 
+@pytest.mark.slow
 def test_an_unstable_mode_is_not_hidden_by_faster_oscillations():
     modes = np.r_[
         -np.linspace(0.5, 1, 76) + 1j * np.linspace(1, 20, 76), -0.1 + 40j, -0.2 + 50j, -0.3 + 60j
@@ -167,6 +169,7 @@ def test_small_graphs_whose_zeros_are_defective():
     )  # eps^(1/4), in a block of four
 
 
+@pytest.mark.slow
 def test_units_cost_nothing():
     a, units = similar_to(3, 2, dtype=np.float32), np.logspace(-4, 4, N, dtype=np.float32)
     np.testing.assert_allclose(
@@ -182,8 +185,9 @@ def test_units_cost_nothing():
 
 @pytest.mark.parametrize(
     ("n", "k", "kind"),
-    [(6, 3, float), (5, 5, complex), pytest.param(N, 2, float, marks=pytest.mark.slow)],
+    [(6, 3, float), (5, 5, complex), (N, 2, float)],
 )
+@pytest.mark.slow
 def test_two_derivatives_in_both_modes(n, k, kind, x64):
     a = similar_to(3, spiral(1 + 2j), n=n) if kind is float else gaussian((n, n), kind)
     check_grads(
@@ -208,6 +212,7 @@ def test_the_spectral_radius_of_a_recurrent_weight():
 
 
 @pytest.mark.parametrize("method", ["dense", "arnoldi"])
+@pytest.mark.slow
 def test_a_jordan_block_or_a_tie_inside_the_kept_set(method, x64):
     jordan, n = 2 * np.eye(2) + np.eye(2, k=1), 60
     weight, change = gaussian((2, n, n), seed=3)

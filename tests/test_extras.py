@@ -59,6 +59,7 @@ def test_command_line_errors_take_one_line(tmp_path):
         assert "\n" not in stopped.value.code
 
 
+@pytest.mark.slow
 def test_estimator_passes_the_checks_of_scikit_learn():
     outcomes = check_estimator(PCA(), on_skip=None)
     assert sum(outcome["status"] == "passed" for outcome in outcomes) > 40

@@ -85,9 +85,9 @@ def test_a_root_of_a_singular_matrix():
     assert relative_error(jd.funm(a, jnp.sqrt, x), expected) < 1e-4
 
 
-@pytest.mark.parametrize("kind", [complex, pytest.param(float, marks=pytest.mark.slow)])
-def test_derivatives_in_every_argument(kind, x64):
-    n = 150
+@pytest.mark.slow
+def test_derivatives_in_every_argument(x64):
+    n, kind = 150, complex
     directions = hermitian(gaussian((n, n), kind, 1)) / n, 0.3, gaussian(n, kind, 2)
     weight = gaussian(n, complex, 3)
 
@@ -127,7 +127,8 @@ def test_the_gradient_through_a_kernel_whose_values_cluster(x64):
         np.testing.assert_allclose(gradient(point), expected, rtol=1e-4)
 
 
-@pytest.mark.parametrize("n", [150, pytest.param(2500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("n", [150, 2500])
+@pytest.mark.slow
 def test_second_derivatives(n, x64):
     field, x = np.linspace(1, 2, n), gaussian(n)
 

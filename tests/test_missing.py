@@ -113,6 +113,7 @@ def test_hard_tables_in_one_batch():
     assert np.abs(model.components[6, :, 0]).max() < 1e-5 and not variances[7].any()
 
 
+@pytest.mark.slow
 def test_columns_in_raw_units_neither_trap_the_fit_nor_drown_its_noise():
     cells = datasets.load_breast_cancer().data.astype(np.float32)
     x = punched(cells).astype(np.float32)

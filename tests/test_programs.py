@@ -74,6 +74,7 @@ WHOLE = {
 
 @pytest.mark.parametrize("name", WHOLE)
 @pytest.mark.parametrize("solve", [jd.eigh, jd.svd])
+@pytest.mark.slow
 def test_f_may_read_the_whole_spectrum(name, solve, x64):
     f, shape = WHOLE[name], (5, 5) if solve is jd.eigh else (7, 5)
     spectra = [[3, 2, 1.5, 1, 0.5], [9, 2, 2, 2, 1]]

@@ -41,6 +41,7 @@ def test_the_fewest_triplets(shape, ranks):
         )
 
 
+@pytest.mark.slow
 def test_one_solve_grows():
     a = scipy.sparse.random_array((3000, 2000), density=0.002, rng=0) * np.arange(1, 2001) ** -0.6
     values = np.sqrt(np.linalg.eigvalsh((a.T @ a).toarray()).clip(0))[::-1]

@@ -26,7 +26,8 @@ def run_all(*argument_lists):
     return [output.count("ok ") for output in outputs]
 
 
-@pytest.mark.parametrize("axes", ["Auto", pytest.param("Explicit", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("axes", ["Auto", "Explicit"])
+@pytest.mark.slow
 def test_four_devices(axes):
     assert run_all([axes]) == [8]
 

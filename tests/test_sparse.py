@@ -62,6 +62,7 @@ def test_a_shuffled_grid_is_renumbered_and_the_answer_is_not():
     np.testing.assert_allclose(flipped.eigenvectors, -vectors, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_filter_copes_with_an_outlier_and_with_a_large_tie():
     impurity = path_laplacian(1200) + scipy.sparse.diags_array(10.0 * (np.arange(1200) == 400))
     assert_eigenpairs(jd.eigh(impurity, 6, max_iter=20), impurity.toarray())

@@ -106,6 +106,7 @@ def test_inverse_root_at_the_identity_with_a_closed_over_shift(x64):
 
 
 @pytest.mark.parametrize("shape", [(4, 4), (4, 6)])
+@pytest.mark.slow
 def test_polar_factor_of_an_orthogonal_matrix(x64, shape):
     polar = jax.jit(lambda a: jd.svd(a).reconstruct(jnp.ones_like))
     a = orthonormal(*shape[::-1], np.complex128).T

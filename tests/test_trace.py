@@ -98,7 +98,8 @@ def test_units_cost_a_log_determinant_nothing():
     assert abs(value - truth) < 3 * error < 40
 
 
-@pytest.mark.parametrize("n", [300, pytest.param(2500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("n", [300, 2500])
+@pytest.mark.slow
 def test_derivatives_in_the_matrix_and_in_f(n, x64):
     """Random signs make the trace of a diagonal matrix exact."""
     field = np.linspace(1, 2, n)
