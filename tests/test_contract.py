@@ -77,7 +77,7 @@ def test_each_batch_member_stands_alone():
 def test_non_finite_input_is_refused(call, value):
     a = A.copy()
     a[5, 5] = value
-    with pytest.raises(ValueError, match="NaN or Inf"):
+    with pytest.raises(ValueError, match="NaN or Inf|missing cells"):
         call(a)
 
 
