@@ -53,11 +53,6 @@ CONSTANT = 2.0
 # probability 0.8%, so two probes both overlook the vector less than once in 10,000 times.
 OVERLOOKED = 0.01
 
-# Under differentiation, crowded values are spread by up to the first of these each, and over no
-# more than the second in all, in units of √eps times their size.
-SPREAD_STEP = 0.15
-SPREAD_WIDTH = 4.3
-
 # Each step takes the square root of the rows' imbalance. The last starts from within this factor.
 _BALANCED = 32.0
 _MAX_STEPS = 8
@@ -80,11 +75,6 @@ def direct_floor(length: int) -> float:
 def is_steep(stiff: Array, soft: Array) -> Array:
     """Whether two sizes are so far apart that a preconditioner pays."""
     return stiff > 256 * soft
-
-
-def near_width(errors: Array) -> Array:
-    """Over a wider gap than this, rounding error costs a gradient no more than a few √eps."""
-    return 0.2 * errors / epsilon(errors.dtype) ** 0.5
 
 
 def generous_width(values: Array, errors: Array) -> Array:

@@ -9,40 +9,75 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdecomp._failure import Info, make_info
-from jaxdecomp._jax.rules import deferred, vanishing
-from jaxdecomp._kernels.products import adjoint, column_norms, inner, matmul
+from jaxdecomp._jax.rules import Along, deferred, known_inverse, vanishing, with_tangent
+from jaxdecomp._kernels.orthonormal import orthonormalize
+from jaxdecomp._kernels.products import adjoint, column_norms, inner, matmul, project_out
 from jaxdecomp._kernels.random import fill_block, fold
-from jaxdecomp._kernels.span import span
+from jaxdecomp._kernels.scaling import reciprocal
+from jaxdecomp._kernels.span import pseudo_inverse, span
+from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.dense import Dense
+from jaxdecomp._problems.base import Target
 from jaxdecomp._problems.singular import Singular
-from jaxdecomp._rounding import MAX_FLOOR
+from jaxdecomp._rounding import MAX_FLOOR, NULL, Sides
 from jaxdecomp._solvers.direct import Direct
 from jaxdecomp._solvers.outside import solve_outside
 from jaxdecomp._subspace.subspace import Subspace
 
 
+def _ritz_tangent(along: Along, output: Sides, a: Operator, right: Array, *known: Array) -> Sides:
+    """For A W = U R:  dU = (I − U Uᴴ) d(A W) R⁺,  and Aᴴ dU lies outside the span of W.
+
+    R has values down to rounding error. What it divides is as small, if Aᴴ dU is projected so.
+    """
+    left, _ = output
+    inverse = known_inverse(inner(left, a.matmul(right)), known[-1])
+    d_left = matmul(project_out(left, along(lambda a, right, *_: a.matmul(right))), inverse)
+    return d_left, along(lambda a, *_: a.rmatmul(left)) + project_out(right, a.rmatmul(d_left))
+
+
+@with_tangent(_ritz_tangent)
+def _ritz_basis(a: Operator, right: Array, left: Array, projected: Array, inverse: Array) -> Sides:
+    """U and Aᴴ U, as functions of A and of the last block W."""
+    return left, projected
+
+
 def sketch(problem: Singular, width: int, steps: int) -> tuple[Subspace, Info]:
     """The SVD of Q Qᴴ A, for a basis Q of (A Aᴴ)^steps A Ω."""
     tall, survey, settings = problem.source.prepared(), problem.survey, problem.settings
-    rows, columns = tall.shape
+    (rows, columns), k = tall.shape, problem.k
     guess = jnp.zeros((columns, 0), tall.dtype) if problem.start is None else problem.start
 
-    def power_step(blocks: tuple[Array, Array], step: Array) -> tuple[tuple[Array, Array], None]:
+    def power_step(block: Array, step: Array) -> tuple[Array, None]:
         seed = fold(settings.seed(5), step)
-        basis = span(tall.matmul(span(blocks[1], fold(seed, 0))), fold(seed, 1))
-        return (basis, tall.rmatmul(basis)), None
+        return span(tall.rmatmul(span(tall.matmul(block), fold(seed, 0))), fold(seed, 1)), None
 
-    blocks = (jnp.zeros((rows, width), tall.dtype), fill_block(guess, width, settings.seed(4)))
-    (basis, projected), _ = lax.scan(power_step, blocks, jnp.arange(steps + 1))
+    block = orthonormalize(fill_block(guess, width, settings.seed(4)), settings.seed(6))
+    block, _ = lax.scan(power_step, block, jnp.arange(steps))
+    fixed, last = lax.stop_gradient((tall, block))
+    basis = orthonormalize(fixed.matmul(last), settings.seed(7))
 
     # The small problem is Aᴴ Q. Its entries are rounded sums, so its errors are those of A.
     unit = survey._replace(scale=jnp.ones_like(survey.scale))
-    small = Singular.pose(Dense(projected), problem.target, settings, None, True, survey=unit)
-    pairs = deferred(Direct().solve, small)
-    vectors = pairs.vectors[1], matmul(lax.stop_gradient(basis), pairs.vectors[0])
-    rounding = problem.refined(problem.flat_rounding(), pairs.values, vectors, pairs.values)
-    pairs = pairs._replace(errors=problem.errors(rounding, pairs.values, vectors))
-    found = small.subspace(pairs, partial(solve_outside, None))
+    pose = partial(Singular.pose, settings=settings, start=None, by_entries=True, survey=unit)
+    every = deferred(Direct().solve, pose(Dense(fixed.rmatmul(basis)), Target(width)))
+    values, vectors = every.values, (every.vectors[1], matmul(basis, every.vectors[0]))
+    rounding = problem.refined(problem.flat_rounding(), values, vectors, values[:k])
+    errors = problem.errors(rounding, values, vectors)
+
+    # In the Ritz basis R = S Vᴴ W, so each value divides only its own column.
+    resolved, identity = values > NULL * errors, jnp.eye(width, dtype=tall.dtype)
+    inverse = pseudo_inverse(inner(vectors[0] * resolved, last)) * reciprocal(values, resolved)
+    basis, projected = _ritz_basis(tall, block, vectors[1], vectors[0] * values, inverse)
+    vectors = tuple(x[:, :k] for x in vectors)
+    pairs = every._replace(
+        values=values[:k],
+        vectors=(identity[:, :k], vectors[0]),
+        errors=errors[:k],
+        following=jnp.append(values, jnp.nan)[k],
+        dropped=(values[k:], identity[:, k:]),
+    )
+    found = pose(Dense(projected), problem.target).subspace(pairs, partial(solve_outside, None))
 
     # Aᴴ u − σ v is zero by construction.
     residual = problem.operator.matmul(vectors[0]) - vectors[1] * pairs.values.astype(tall.dtype)

@@ -1,5 +1,7 @@
 """First and second derivatives of pairs, where no values tie."""
 
+from functools import partial
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -176,3 +178,20 @@ def test_fixed_sketch_differentiates_what_it_computed(x64):
     assert relative_error(curvature, central_difference(gradient, a, direction)) < 1e-5
     for degenerate in (0 * a, with_singular_values(a.shape, [2.0, 1.0], a.dtype)):
         assert np.abs(gradient(degenerate)).max() < 100
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_a_sketch_of_a_steep_spectrum_keeps_its_digits(steps):
+    probe = gaussian(100, "f")
+
+    def loss(decompose, a, index):
+        return (decompose(a)[0][:, index] @ probe) ** 2
+
+    gradient = jax.jit(jax.grad(partial(loss, lambda a: jd.randomized_svd(a, 20, n_iter=steps))))
+    for rate in (0.3, 0.6, 0.7):
+        a = with_singular_values((100, 90), rate ** np.arange(90), "f")
+        for index in (0, 2):
+            with jax.enable_x64():
+                thin = partial(jnp.linalg.svd, full_matrices=False)
+                expected = jax.grad(partial(loss, thin))(a.astype(float), index)
+            assert relative_error(gradient(a, index), expected) < 1e-4

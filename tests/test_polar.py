@@ -36,6 +36,19 @@ def test_two_derivatives_at_a_tie(shape, kind, x64):
     check_grads(jax.jit(jd.polar), (a,), order=2, modes=("fwd", "rev"), eps=1e-6)
 
 
+@pytest.mark.parametrize("shape", [(6, 6), (30, 12)])
+def test_rows_and_columns_in_other_units_keep_their_slopes(shape):
+    a, weight = gaussian((2, *shape), "f")
+    gradient = jax.jit(jax.grad(lambda a, units: jnp.sum(jd.polar(units * a) * weight)))
+    for index in (np.s_[0], np.s_[2:4], np.s_[:, 1]):
+        units = np.ones(shape, "f")
+        units[index] = 1e6
+        u, s, vh = np.linalg.svd((units * a).astype(float))
+        core, n = u.T @ weight @ vh.T, len(s)
+        core = np.vstack([(core[:n] - core[:n].T) / (s[:, None] + s), core[n:] / s])
+        assert relative_error(gradient(a, units), units * (u @ core @ vh)) < 1e-4
+
+
 def test_the_derivative_along_matrices_of_a_lower_rank(x64):
     factor = jax.jit(lambda x: jd.polar(x[:, :2] @ x[:, 2:].T))
     check_grads(factor, (gaussian((5, 4)),), order=1, eps=1e-6)

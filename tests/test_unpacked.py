@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import (
+    allowance,
     central_difference,
     gaussian,
     hermitian,
@@ -189,13 +190,118 @@ def test_hessians_of_sums_over_tied_values(dtype):
             assert jax.jit(second)(0.0) == pytest.approx(expected, rel=bound(dtype))
 
 
-def test_values_move_only_under_differentiation_and_only_a_little(dtype):
-    a = np.eye(256, dtype=dtype) * 7
-    values = lambda a: jd.eigh(a).eigenvalues  # noqa: E731
-    assert np.all(values(a) == 7)
-    moved = jax.jit(lambda a: jax.jvp(values, (a,), (a,))[0])(a)
-    assert 0 < np.abs(moved / 7 - 1).max() < (1e-3 if dtype == np.float32 else 1e-7)
-    assert np.all(np.diff(moved) < 0)
+@pytest.mark.parametrize("problem", ["eigh", "svd", "pencil"])
+def test_pairs_move_by_less_than_the_tolerance(problem, dtype):
+    eps, tol = np.finfo(dtype).eps, allowance(dtype, 1, 0)
+    solve = {
+        "eigh": jd.eigh,
+        "svd": lambda a: jd.svd(a)[1::-1],
+        "pencil": lambda a: jd.eigh(2 * a, b=2 * np.eye(N, dtype=dtype)),
+    }[problem]
+    moving = jax.jit(lambda a: jax.vjp(lambda a: tuple(solve(a)), a)[0])
+    for values in (np.full(N, 7.0), spectrum(np.ones(32), N), 100 + spectrum([4] * 7, N)):
+        for a in (np.diag(values).astype(dtype), with_eigenvalues(values, dtype)):
+            (w, v), (moved, turned) = solve(a), moving(a)
+            size = np.minimum(values, np.ptp(values) or np.inf)
+            assert np.all(np.abs(moved - w) <= np.maximum(tol * size, 3 * eps * values) + eps**2)
+            assert np.all(np.diff(moved) <= 0)
+            assert np.linalg.norm(turned - v, axis=0).max() < 40 * eps
+
+
+def test_losses_on_the_values_do_not_see_the_moves():
+    q = orthonormal(64, 64).astype("f")
+    penalty = jax.value_and_grad(lambda a: jax.nn.relu(jd.svd(a).S - 1.0001).sum())(q)
+    assert penalty[0] == 0 and not penalty[1].any()
+    barrier = jax.value_and_grad(lambda a: jnp.log(1 + 1e-4 - jd.svd(a).S ** 2).sum())(q)
+    assert barrier[0] == pytest.approx(64 * np.log(1e-4), rel=2e-3)
+    assert relative_error(barrier[1], -2e4 * q) < 2e-2
+
+    free_energy = jax.grad(lambda h: -jax.nn.logsumexp(-100 * jd.eigh(h).eigenvalues) / 100)
+    for copies in (7, 64):
+        levels = np.append(np.zeros(copies), np.linspace(0.5, 4, 64 - copies)) - 100
+        expected = np.diag(np.arange(64) < copies) / copies
+        assert relative_error(free_energy(np.diag(levels).astype("f")), expected) < 2e-3
+
+
+@jax.jit
+@jax.grad
+def two_functions_and_a_determinant(a, weights, share):
+    w, v = jd.eigh(a)
+    heights = jnp.stack([jax.lax.rsqrt(w + 1), jnp.log(w + 2), jnp.ones_like(w)])
+    return jnp.einsum("rij,ik,rk,jk", weights, v, heights, v) + share * jnp.log(w + 1).sum()
+
+
+def error_of_two_functions(a, weights, share):
+    w, v = np.linalg.eigh(a.astype(float))
+    roots, gaps = np.sqrt(w + 1), (w[:, None] - w) / (w + 2) + 1e-30
+    slopes = (
+        -1 / (roots[:, None] * roots * (roots[:, None] + roots)),
+        np.log1p(gaps) / gaps / (w + 2),
+    )
+    core = sum(x * (v.T @ g @ v) for x, g in zip(slopes, weights, strict=False))
+    expected = v @ (hermitian(core) + np.diag(share / (w + 1))) @ v.T
+    return relative_error(two_functions_and_a_determinant(a, weights.astype("f"), share), expected)
+
+
+def clusters(n=64):
+    for copies in (2, 4, 8, 32, n - 1):
+        for gap in (0, 1e-6, 1e-5, 1e-4):
+            for lowest in (0, 5):
+                steps = np.arange(copies)
+                yield np.append(
+                    lowest + max(lowest, 1) * gap * steps, np.linspace(9, 20, n - copies)
+                )
+    for rate in (0.1, 0.5, 0.8):
+        yield from (lowest + 10 * rate ** np.arange(n) for lowest in (0, 5))
+
+
+def test_one_function_or_the_span_in_any_cluster():
+    for seed, values in enumerate(clusters()):
+        for a in (np.diag(values).astype("f"), with_eigenvalues(values, "f", seed)):
+            for function, share in ((0, 0.0), (0, 1.0), (1, 1.0), (2, 1.0)):
+                weights = gaussian((3, 64, 64), seed=seed) * np.eye(3)[function, :, None, None]
+                assert error_of_two_functions(a, weights, share) < 2e-2, (values, function, share)
+
+
+def test_a_sum_or_one_entry_of_a_function_at_the_identity():
+    for weight in (np.ones((64, 64)), np.outer(*np.eye(64)[:2]), np.eye(64)):
+        for share in (0.0, 1.0):
+            weights = weight * np.eye(3)[0, :, None, None]
+            assert error_of_two_functions(5 * np.eye(64, dtype="f"), weights, share) < 2e-2
+
+
+def test_two_functions_are_right_or_nan():
+    for seed, values in enumerate(clusters()):
+        weights = gaussian((3, 64, 64), seed=seed) * np.array([1, 1, 0])[:, None, None]
+        error = error_of_two_functions(with_eigenvalues(values, "f", seed), weights, 0.0)
+        copies = np.sum(values == 5)
+        assert error < 5e-2 if copies in (2, 4) else not error > 5e-2, values
+        assert np.isnan(error) or copies < 63
+
+
+def test_forward_mode_is_nan_only_in_a_crowded_cluster():
+    values = np.concatenate([[3, 2, 2], np.ones(61)]).astype("f")
+    vectors = lambda a: jd.eigh(a).eigenvectors  # noqa: E731
+    tangent = jax.jvp(vectors, (np.diag(values),), (np.ones((64, 64), "f"),))[1]
+    assert np.isfinite(tangent[:, :3]).all() and np.isnan(tangent[:, 3:]).all()
+
+
+def test_second_derivatives_beside_and_across_a_large_tie():
+    a = with_eigenvalues(np.append([3, 2], np.ones(38)), "f")
+    change, probe = hermitian(gaussian((N, N), "f", 1)), gaussian(N, "f", 2)
+
+    def loss(eigh, a):
+        w, v = eigh(a)
+        return (probe @ v[:, -1]) ** 2 + jnp.log(w).sum()
+
+    def exact(a):
+        w, v = np.linalg.eigh(a)
+        turn = v[:, :-1] @ (probe @ v[:, :-1] / (w[-1] - w[:-1]))
+        return 2 * (probe @ v[:, -1]) * hermitian(np.outer(turn, v[:, -1])) + np.linalg.inv(a)
+
+    gradient = jax.grad(lambda a: loss(lambda a: jd.eigh(a, which="smallest"), a))
+    found = jax.jit(lambda a: jax.jvp(gradient, (a,), (change,))[1])(a)
+    assert relative_error(found, central_difference(exact, a.astype(float), change)) < 5e-3
 
 
 def test_neither_a_shift_nor_a_large_value_makes_a_tie():

@@ -64,7 +64,7 @@ def _polar(operator: Operator, settings: Settings, *, proper: bool, solver: Solv
             operator, Target(min(operator.shape)), settings, None, by_entries=True
         )
         factors, converged = deferred(partial(polar_factors, solver, proper), problem)
-        factor = differentiable(problem.source.entries(), factors, proper)
+        factor = differentiable(problem.source.entries(), factors)
         info = make_info(
             problem.survey.status, converged, 0 * problem.shift, 0 * problem.survey.status
         )

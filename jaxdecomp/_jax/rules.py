@@ -34,6 +34,7 @@ class _Rule(NamedTuple):
     # From the other arguments and the output's cotangent, to that of the last `linear` ones.
     transpose: Callable[[Leaves, Leaves], Leaves]
     linear: int
+    sparse: bool
     types: Callable[..., Sequence[Any]]  # of the output, from those of the arguments
     vmap: Callable[..., Any]  # what maps `value` over a batch
 
@@ -46,6 +47,7 @@ def with_tangent(
     tangent: Callable[..., Any],
     *,
     transpose: Callable[..., Any] | None = None,
+    sparse: bool = False,
     differentiated: Callable[..., Any] | None = None,
     like: Any = None,
     vmap: Callable[..., Any] = jax.vmap,
@@ -57,6 +59,7 @@ def with_tangent(
     Args:
         transpose: for a function that is linear in its last argument, so that other rules can
             apply it to tangents. It takes the output's cotangent in that place.
+        sparse: give `transpose` a `None` for each cotangent that is known to be zero.
         differentiated: the function that gives the output while it is being differentiated.
         like: a pytree with the output's types. It spares tracing a function that may never run.
         vmap: a stand-in for `jax.vmap`, for the function itself.
@@ -107,7 +110,9 @@ def with_tangent(
             def types(*given: Any) -> Sequence[Any]:
                 return known or traced((runs_on(), platform()), *given).out_avals
 
-            flat = _ruled.bind(*leaves, rule=_Rule(value, jvp, transposed, linear, types, vmap))
+            flat = _ruled.bind(
+                *leaves, rule=_Rule(value, jvp, transposed, linear, sparse, types, vmap)
+            )
             return outputs.unflatten(flat)
 
         return ruled  # type: ignore[return-value]
@@ -143,8 +148,12 @@ def _transpose(cotangents: Sequence[Any], *leaves: Array, rule: _Rule) -> list[A
     if all(isinstance(x, ad.Zero) for x in cotangents):
         return [None] * len(leaves)
     others, linear = leaves[: -rule.linear], leaves[-rule.linear :]
+    given = [
+        None if rule.sparse and isinstance(x, ad.Zero) else ad.instantiate_zeros(x)
+        for x in cotangents
+    ]
     with own_settings():
-        found = rule.transpose(others, [ad.instantiate_zeros(x) for x in cotangents])
+        found = rule.transpose(others, given)
     wanted = (y if ad.is_undefined_primal(x) else None for x, y in zip(linear, found, strict=True))
     return [*[None] * len(others), *wanted]
 
@@ -175,7 +184,9 @@ def _batch(axis: Any, leaves: Leaves, places: Sequence[int | None], *, rule: _Ru
 
         return jax.make_jaxpr(jax.vmap(on_one, places))(*given).out_avals
 
-    found = _ruled.bind(*leaves, rule=_Rule(value, jvp, transpose, rule.linear, types, rule.vmap))
+    found = _ruled.bind(
+        *leaves, rule=rule._replace(value=value, jvp=jvp, transpose=transpose, types=types)
+    )
     return found, [0] * len(found)
 
 
@@ -225,6 +236,12 @@ def of_inverse(along: Along, inverse: Array, *_: Any) -> Array:
     return -jnp.matmul(inverse, turned, precision="highest")
 
 
+@with_tangent(of_inverse)
+def known_inverse(matrix: Array, inverse: Array) -> Array:
+    """`inverse`, as a function of the `matrix`."""
+    return inverse
+
+
 @with_tangent(unchanged)
 def vanishing(x: Array) -> Array:
     """Zero, with every derivative of `x`: for terms known to be zero, which need no computing."""
@@ -232,12 +249,13 @@ def vanishing(x: Array) -> Array:
 
 
 @with_tangent(lambda along, _, x, factor: unchanged(along) * factor)
-def _linear(x: Array, factor: Array) -> Array:
+def vanishing_times(x: Array, factor: Array) -> Array:
+    """`vanishing(x) * factor`, which is zero in value even where the constant `factor` is NaN."""
     return jnp.zeros_like(x)
 
 
 def _curved_tangent(along: Along, zero: Array, x: Array, factor: Array) -> Array:
-    return unchanged(along) * _linear(x, factor)
+    return unchanged(along) * vanishing_times(x, factor)
 
 
 @with_tangent(_curved_tangent)

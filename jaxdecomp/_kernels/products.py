@@ -111,6 +111,10 @@ def hermitian_part(a: Array) -> Array:
     return a / 2 + adjoint(a) / 2
 
 
+def skew_part(a: Array) -> Array:
+    return a / 2 - adjoint(a) / 2
+
+
 def project_out(basis: Array, block: Array, dual: Array | None = None) -> Array:
     """(I − Q Dᴴ) block, where Dᴴ Q = I. For orthonormal columns, D is Q."""
     return block - matmul(basis, inner(basis if dual is None else dual, block))

@@ -10,7 +10,7 @@ from jaxdecomp._kernels.svd import full_svd
 
 
 @with_tangent(of_inverse)
-def _pseudo_inverse(matrix: Array) -> Array:
+def pseudo_inverse(matrix: Array) -> Array:
     left, values, right = full_svd(matrix)
     resolved = values > 16 * epsilon(values.dtype) * values[0]
     inverses = reciprocal(values, resolved).astype(matrix.dtype)
@@ -19,7 +19,7 @@ def _pseudo_inverse(matrix: Array) -> Array:
 
 def _span_tangent(along: Along, basis: Array, block: Array, seed: Array) -> Array:
     """For Y = Q R, dQ = (I − Q Qᴴ) dY R⁺. Directions that only pad the rank stay put."""
-    inverse = _pseudo_inverse(inner(basis, block))
+    inverse = pseudo_inverse(inner(basis, block))
     return matmul(project_out(basis, unchanged(along)), inverse)
 
 

@@ -19,7 +19,7 @@ from jaxdecomp._kernels.scaling import epsilon
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.survey import Survey, mixture_error, with_mixture
 from jaxdecomp._rounding import FLOOR, Rounding, Sides, default_tol
-from jaxdecomp._subspace.runs import Resolution
+from jaxdecomp._subspace.clusters import Resolution
 from jaxdecomp._subspace.subspace import Subspace
 
 Which = Literal["largest", "smallest", "magnitude"]
@@ -83,6 +83,7 @@ class Pairs(NamedTuple):
     residuals: Array
     errors: Array  # what rounding may have done to each value
     following: Array  # the best estimate of value k + 1; NaN if there is none
+    width: Array  # of the spectrum, as far as it has been seen
     rounding: Rounding
     converged: Array
     leading: Array  # for each pair, whether it is known to be a rough form of a wanted one
@@ -229,7 +230,7 @@ class Problem(abc.ABC):
         return jnp.where(norm > 0, norm, 1)
 
     def resolution(self, pairs: Pairs) -> Resolution:
-        return Resolution(pairs.errors, self.side(pairs.values), pairs.following + self.shift)
+        return Resolution(pairs.errors, self.side(pairs.values), pairs.width)
 
     def flat_rounding(self) -> Rounding:
         return Rounding.flat(self.lengths, self.survey.noise)

@@ -19,10 +19,10 @@ from jaxdecomp._pipeline import decompose
 from jaxdecomp._problems.base import Problem, Target
 from jaxdecomp._problems.hermitian import Hermitian
 from jaxdecomp._quadrature.tangent import Tridiagonal, amplification, differentiable_lanczos
-from jaxdecomp._rounding import TIED, generous_width
+from jaxdecomp._rounding import generous_width
 from jaxdecomp._solvers.direct import Direct
-from jaxdecomp._subspace.runs import Runs
-from jaxdecomp._subspace.single import diagonalize
+from jaxdecomp._subspace.clusters import Clusters, chained
+from jaxdecomp._subspace.single import block_diagonalize
 from jaxdecomp._subspace.subspace import Subspace
 
 
@@ -53,11 +53,11 @@ def _nodes_and_weights(subspace: Subspace) -> tuple[Array, Array]:
     core, fixed = subspace.core, lax.stop_gradient(jnp.diagonal(subspace.core))
     # The limit below is exact, so it can serve for nodes that are merely close.
     width = generous_width(fixed, subspace.resolution.errors)
-    resolution = subspace.resolution._replace(errors=width / TIED)
-    nodes, (turn,), _ = diagonalize(core, None, resolution, sides=1, spread=False)
+    clusters = Clusters.unmoved(fixed, width, chained(fixed, width))
+    block, (turn,) = block_diagonalize(core, clusters, sides=1)
     first = turned(subspace.bases[0], turn)[0]
     # Tied nodes i and j add 2 sᵢ sⱼ dTᵢⱼ f′ to the sum, so both move by that over their weight.
     s = lax.stop_gradient(first)
-    pair = Runs.find(fixed, resolution, spread=False).tied & ~jnp.eye(len(s), dtype=bool)
-    share = jnp.where(pair, 2 * s * s[:, None] * reciprocal(s**2 + s[:, None] ** 2), 0)
-    return (nodes + vanishing(jnp.sum(share * core, axis=1))) * subspace.scale, first**2
+    share = 2 * s * s[:, None] * reciprocal(s**2 + s[:, None] ** 2)
+    moves = vanishing(jnp.sum(jnp.where(clusters.partners, share * block, 0), axis=1))
+    return (jnp.diagonal(block) + moves) * subspace.scale, first**2

@@ -102,6 +102,7 @@ class Arnoldi(Lanczos):
             residuals,
             errors,
             following=state.values[k],
+            width=norm,
             rounding=problem.flat_rounding()._replace(level=norm, norm=norm),
             converged=met & (left.excess <= 1) & jnp.all(has_digit),
             leading=jnp.zeros(k, bool),

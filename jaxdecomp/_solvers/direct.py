@@ -73,6 +73,7 @@ class Direct(Solver):
             kept.residual_norms,
             problem.errors(rounding, kept.values, kept.vectors),
             following=jnp.append(ritz.values, jnp.nan)[k],
+            width=column_maxima(ritz.values) + column_maxima(-ritz.values),
             rounding=rounding,
             converged=converged,
             leading=jnp.full(k, converged),

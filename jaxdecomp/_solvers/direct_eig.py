@@ -120,6 +120,7 @@ class DirectEig(Solver):
             column_norms(residuals)[kept],
             errors[kept],
             following=jnp.append(values, jnp.nan)[k],
+            width=norm,
             rounding=problem.flat_rounding()._replace(level=norm, norm=norm),
             converged=converged,
             leading=jnp.zeros(k, bool),

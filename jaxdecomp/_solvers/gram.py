@@ -123,6 +123,7 @@ class ViaGram(Solver):
                 leading, jnp.minimum(squared.errors * reciprocal(values), errors), errors
             ),
             following=root(squared.following),
+            width=values[0] - root(squared.values[0] - squared.width),
             rounding=rounding,
             converged=converged,
             leading=leading,

@@ -110,7 +110,9 @@ class Krylov(Solver):
         )
         zeros, count = kept.values[:k], jnp.int32(0)
         vectors, rounding = kept.take(slice(k)).vectors, problem.flat_rounding()
-        best = Pairs(zeros, vectors, zeros, zeros, zero, rounding, no, zeros != 0, count, count)
+        best = Pairs(
+            zeros, vectors, zeros, zeros, zero, zero, rounding, no, zeros != 0, count, count
+        )
         return _State(
             basis=basis,
             source=(block, block),
@@ -177,6 +179,7 @@ class Krylov(Solver):
             residuals[:k],
             errors[:k],
             following=jnp.append(kept.values, jnp.nan)[k],
+            width=width,
             rounding=rounding,
             converged=(excess <= 1) & ~stale,
             leading=state.best.leading,

@@ -240,6 +240,7 @@ class Lanczos(Solver):
             residuals,
             problem.errors(rounding, values, vectors),
             following=state.values[k],
+            width=state.width,
             rounding=rounding,
             converged=met & complete,
             leading=jnp.full(k, met & complete),

@@ -55,7 +55,7 @@ def _from_triplets(proper: bool, values: Array, vectors: Sides, errors: Array) -
         is_last = jnp.arange(len(values)) == len(values) - 1
         signs = jnp.where(is_last, orientation(fused_matmul(left, adjoint(right))), 1)
     factor = fused_matmul(left, signs[:, None] * adjoint(right))
-    return Factors(factor, right, jnp.where(resolved, signs * values, 0), errors)
+    return Factors(factor, left * signs, right, jnp.where(resolved, signs * values, 0), errors)
 
 
 def _gains(eps: float) -> list[float]:
@@ -83,4 +83,5 @@ def _by_products(matrix: Array) -> tuple[Factors, Array]:
 
     factor, _ = lax.scan(step, matrix * reciprocal(bound), jnp.array(_gains(eps), bound.dtype))
     values, vectors = full_eigh(inner(factor, matrix))
-    return Factors(factor, vectors, values, 0 * values), is_orthonormal(factor, MAX_FLOOR)
+    factors = Factors(factor, matmul(factor, vectors), vectors, values, 0 * values)
+    return factors, is_orthonormal(factor, MAX_FLOOR)

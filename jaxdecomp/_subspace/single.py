@@ -1,28 +1,68 @@
 """Single pairs from a subspace and its core.
 
-The core is diagonal in value, so the vectors are the basis itself. Their tangents add a rotation
-inside the subspace, dTᵢⱼ / (λⱼ − λᵢ). `runs.py` says what stands in for that gap at a tie.
+The core is diagonal in value, so the vectors are the basis itself. Their tangents add a rotation,
+dTᵢⱼ / (λⱼ − λᵢ). Between clusters that is exact, and keeps the core block diagonal. Within one,
+forward mode divides by the separated gaps, and reverse mode reads the cotangents.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdecomp._jax.control import batch_max
-from jaxdecomp._jax.rules import Along, vanishing, with_tangent
+from jaxdecomp._jax.rules import Along, latent, unchanged, vanishing, vanishing_times, with_tangent
 from jaxdecomp._kernels.diagonal import turned
-from jaxdecomp._kernels.products import adjoint, hermitian_part, real_diagonal
-from jaxdecomp._kernels.scaling import reciprocal
-from jaxdecomp._rounding import NULL, Sides
-from jaxdecomp._subspace.runs import Resolution, Runs, has_near_ties, read_cotangents
+from jaxdecomp._kernels.products import (
+    adjoint,
+    column_maxima,
+    column_norms,
+    hermitian_part,
+    matmul,
+    real_diagonal,
+    skew_part,
+)
+from jaxdecomp._kernels.scaling import epsilon, reciprocal
+from jaxdecomp._rounding import Sides
+from jaxdecomp._subspace.clusters import Clusters, Resolution, has_near_ties
+from jaxdecomp._subspace.cotangents import MAX_ERROR, pairs_cotangent, values_cotangent
 
-# The values, a turn for each side, and what the long side gains at zero singular values.
-Diagonal = tuple[Array, Sides, Array | None]
 Change = tuple[Array, Array | None]  # of the core and of the spill
+
+
+class Diagonal(NamedTuple):
+    """The values, and what takes the basis Q of each side to its vectors, Q · turn + offset."""
+
+    values: Array
+    turns: Sides
+    offsets: Sides
+
+
+class _Point(NamedTuple):
+    block: Array  # the block diagonal core
+    clusters: Clusters
+    vectors: Sides
+    near: Array  # whether some member of the batch has near ties
+
+
+def block_diagonalize(core: Array, clusters: Clusters, sides: int) -> tuple[Array, Sides]:
+    """B and Y with T = Y B Yᴴ, or B, Y and X with S = X B Yᴴ. B has a block for each cluster."""
+
+    def tangent(
+        along: Along, output: tuple[Array, Sides], core: Array, clusters: Clusters
+    ) -> tuple[Array, Sides]:
+        block, turns = output
+        d_block, spins = _split(block, clusters, sides, _within(turns, unchanged(along)))
+        return d_block, tuple(map(_turned_rows, turns, spins))
+
+    @with_tangent(tangent)
+    def blocks(core: Array, clusters: Clusters) -> tuple[Array, Sides]:
+        identity = jnp.eye(len(core), dtype=core.dtype)
+        return identity * clusters.values.astype(core.dtype), (identity,) * sides
+
+    return blocks(core, lax.stop_gradient(clusters))
 
 
 def _turned_rows(turn: Array, x: Array) -> Array:
@@ -30,135 +70,129 @@ def _turned_rows(turn: Array, x: Array) -> Array:
     return turned(x.T, turn.T).T
 
 
-def diagonalize(
-    core: Array, spill: Array | None, resolution: Resolution, sides: int, spread: bool = True
-) -> Diagonal:
-    """λ and Y with T = Y diag(λ) Yᴴ, or for two sides σ, Y and X with S = X diag(σ) Yᴴ.
+def _within(turns: Sides, d_core: Array) -> Array:
+    return _turned_rows(adjoint(turns[-1]), turned(d_core, turns[0]))
 
-    With `spread`, tied values are moved apart while they are being differentiated.
+
+def _split(block: Array, clusters: Clusters, sides: int, change: Array) -> tuple[Array, Sides]:
+    """dB and the skew Ω of each side, from change = dB + Ω B − B Ω, a Sylvester equation.
+
+    For triplets, the Hermitian part turns both sides alike, and the skew part turns them apart.
     """
+    values, both_null = real_diagonal(block), clusters.null * clusters.null[:, None] > 0
+    over_gaps = reciprocal(values - values[:, None], ~clusters.together).astype(block.dtype)
+    over_sums = reciprocal(values + values[:, None], ~both_null).astype(block.dtype)
 
-    def at_rest(core: Array, spill: Array | None, resolution: Resolution) -> Diagonal:
-        turns = (jnp.eye(len(core), dtype=core.dtype),) * sides
-        return real_diagonal(core), turns, None if spill is None else jnp.zeros_like(spill)
+    def spins(change: Array) -> Sides:
+        alike, apart = hermitian_part(change) * over_gaps, skew_part(change) * over_sums
+        return (alike,) if sides == 1 else (alike - apart, alike + apart)
+
+    def commutator(coupling: Array, spins: Sides) -> Array:
+        return matmul(spins[-1], coupling) - matmul(coupling, spins[0])
+
+    # The entries of B that are off its diagonal are zero, and count only in a second derivative.
+    change -= latent(commutator, jnp.where(clusters.partners, block, 0), change, spins(change))
+    d_block = hermitian_part(change) + (sides - 1) * jnp.where(both_null, skew_part(change), 0)
+    return jnp.where(clusters.together, d_block, 0), spins(change)
+
+
+def _forward(turning: bool, point: _Point, change: Change) -> Diagonal:
+    (block, clusters, vectors, _), dtype = point, point.block.dtype
+    d_block, spins = _split(block, clusters, len(vectors), change[0])
+    over_gaps = reciprocal(clusters.gaps, clusters.partners & (clusters.gaps != 0))
+    inside = hermitian_part(d_block) * over_gaps.astype(dtype)
+    d_values = real_diagonal(d_block) + 2 * jnp.sum(vanishing_times(block, inside.conj()).real, 0)
+    if turning:
+        # The user's own sums form the quotients, which rounding costs eps·|λ| / gap. Values at zero
+        # are so close that a rotation among them would swamp everything else.
+        step = epsilon(dtype) * jnp.abs(clusters.values)
+        lost = jnp.where(clusters.partners, step / jnp.maximum(jnp.abs(clusters.gaps), step), 0)
+        trust = jnp.where(column_norms(lost) > MAX_ERROR * len(lost) ** 0.5, jnp.nan, 1)
+        spins = tuple(
+            x + inside * jnp.where(clusters.null > 0, 0, trust).astype(dtype) for x in spins
+        )
+    return Diagonal(d_values, spins, tuple(map(jnp.zeros_like, vectors)))
+
+
+def _backward(has_spill: bool, point: _Point, cotangents: Diagonal) -> Change:
+    """Cotangents are `None` for what the loss does not use."""
+    (block, clusters, vectors, near), dtype = point, point.block.dtype
+    uses_vectors = any(x is not None for x in (*cotangents.turns, *cotangents.offsets))
+    likes = Diagonal(clusters.values, (block,) * len(vectors), vectors)
+    given = jax.tree.map(lambda x, y: jnp.zeros_like(x) if y is None else y, likes, cotangents)
+
+    def between_clusters(block: Array, given: Diagonal) -> Array:
+        split = functools.partial(_split, block, clusters, len(vectors))
+        spins = tuple(map(skew_part, given.turns))  # the rest must not meet a 1 / gap
+        return jax.vjp(split, block)[1]((jnp.diag(given.values).astype(dtype), spins))[0]
+
+    fixed, lifts = lax.stop_gradient(given), jnp.zeros_like(clusters.values)
+    slopes, bends = values_cotangent(clusters, fixed.values)
+    core = jnp.diag(slopes).astype(dtype)
+    if uses_vectors:
+        core, lifts = lax.cond(
+            near,
+            lambda: pairs_cotangent(clusters, vectors, *fixed),
+            lambda: (between_clusters(lax.stop_gradient(block), fixed), lifts),
+        )
+        # A loss on V f(Λ) Vᴴ leaves no trace of f″ in a cluster.
+        change = jnp.where(clusters.together, jnp.abs(core - jnp.diag(slopes).astype(dtype)), 0)
+        uneven = clusters.largest(column_maxima(change)) + clusters.spread(fixed.values)
+        is_read = clusters.largest(column_maxima(jnp.abs(sum(fixed.turns)))) > 0
+        bends = jnp.where(is_read & (100 * uneven > jnp.abs(slopes)), jnp.nan, bends)
+    # The gradient of Σ h(λ) is h′(B), whose entries within a cluster move by h″ dB.
+    core += vanishing_times(block.conj(), jnp.where(clusters.partners, bends, 0))
+    core += vanishing(between_clusters(block, given))
+    return core, max(given.offsets, key=len) * lifts.astype(dtype) if has_spill else None
+
+
+def diagonalize(bases: Sides, core: Array, spill: Array | None, resolution: Resolution) -> Diagonal:
+    Output = tuple[Diagonal, Clusters]
+
+    def at_rest(core: Array, spill: Array | None, bases: Sides, resolution: Resolution) -> Output:
+        values, turns = real_diagonal(core), (jnp.eye(len(core), dtype=core.dtype),) * len(bases)
+        offsets = tuple(map(jnp.zeros_like, bases))
+        return Diagonal(values, turns, offsets), Clusters.unmoved(values, resolution.errors)
+
+    def moved(core: Array, spill: Array | None, bases: Sides, resolution: Resolution) -> Output:
+        (values, turns, offsets), alone = at_rest(core, spill, bases, resolution)
+
+        def separated() -> tuple[Sides, Clusters]:
+            clusters = Clusters.separated(values, resolution)
+            return tuple(matmul(x, clusters.mixing(x.dtype)) for x in bases), clusters
+
+        near = batch_max(has_near_ties(values, resolution.errors))
+        offsets, clusters = lax.cond(near, separated, lambda: (offsets, alone))
+        return Diagonal(clusters.values, turns, offsets), clusters
 
     def tangent(
-        along: Along, output: Diagonal, core: Array, spill: Array | None, resolution: Resolution
-    ) -> Diagonal:
-        values, turns, _ = output
-        d_core, d_spill = along(lambda core, spill, _: (core, spill))
-        change = _turned_rows(adjoint(turns[-1]), turned(d_core, turns[0]))
-        spectrum = _Spectrum(lax.stop_gradient(real_diagonal(core)), vanishing(values), resolution)
-        d_values, spins, lift = _spin(sides, spread)(spectrum, (change, d_spill))
-        return d_values, tuple(map(_turned_rows, turns, spins)), lift
-
-    @with_tangent(tangent)
-    def moved(core: Array, spill: Array | None, resolution: Resolution) -> Diagonal:
-        values, turns, lift = at_rest(core, spill, resolution)
-        near = batch_max(has_near_ties(values, resolution.errors))
-        apart = lambda: Runs.find(values, resolution, spread).moved  # noqa: E731
-        return lax.cond(near, apart, lambda: values), turns, lift
-
-    return with_tangent(tangent, differentiated=moved)(at_rest)(core, spill, resolution)
-
-
-class _Spectrum(NamedTuple):
-    values: Array  # without a derivative
-    motion: Array  # zero, with the values' derivative
-    resolution: Resolution
-
-
-class _Factors(NamedTuple):
-    """What a change is multiplied by, entry by entry."""
-
-    alike: Array  # its Hermitian part, which turns both sides alike: 1 / (λⱼ − λᵢ)
-    apart: Array  # its skew part, which turns them apart: 1 / (σⱼ + σᵢ)
-    lift: Array  # the spill: 1 / σⱼ, where that is zero
-
-
-class _Rates(NamedTuple):
-    exact: _Factors  # zero where they do not exist
-    spread: _Factors  # with the moved values
-    runs: Runs
-
-
-def _plain_factors(spectrum: _Spectrum) -> _Factors:
-    values = spectrum.values + spectrum.motion
-    gaps, sums = values - values[:, None], values + values[:, None]
-    return _Factors(
-        reciprocal(gaps, ~jnp.eye(len(values), dtype=bool)), reciprocal(sums), 0 * values
-    )
-
-
-def _rates(spectrum: _Spectrum, spread: bool) -> _Rates:
-    runs = Runs.find(lax.stop_gradient(spectrum.values), spectrum.resolution, spread)
-    motion, errors = spectrum.motion, spectrum.resolution.errors
-    true, moved = runs.values + motion, runs.moved + motion
-    null = jnp.abs(runs.values) <= NULL * errors
-    both_null = null & null[:, None]
-    gaps, moved_gaps = true - true[:, None], moved - moved[:, None]
-    exact = _Factors(
-        reciprocal(jnp.where(runs.tied, 0, gaps)),
-        reciprocal(true + true[:, None], ~both_null & (true + true[:, None] > 0)),
-        jnp.zeros_like(true),
-    )
-    # The gaps in a null run are so small that the derivative of their inverse would overflow.
-    fixed = runs.null & runs.together
-    inverse_gaps = reciprocal(jnp.where(fixed, 0, moved_gaps))
-    inverse_gaps += lax.stop_gradient(reciprocal(jnp.where(fixed, moved_gaps, 0)))
-    at_moved = _Factors(
-        inverse_gaps,
-        jnp.where(both_null, reciprocal(runs.moved + runs.moved[:, None]), exact.apart),
-        reciprocal(jnp.where(null, runs.moved, 0)),
-    )
-    return _Rates(exact, at_moved, runs)
-
-
-def _apply(sides: int, factors: _Factors, change: Change) -> Diagonal:
-    core, spill = change
-    alike = hermitian_part(core) * factors.alike.astype(core.dtype)
-    apart = (core - adjoint(core)) / 2 * factors.apart.astype(core.dtype)
-    spins = (alike,) if sides == 1 else (alike - apart, alike + apart)
-    lift = None if spill is None else spill * factors.lift.astype(core.dtype)
-    return real_diagonal(core), spins, lift
-
-
-def _apply_transposed(sides: int, factors: _Factors, cotangents: Diagonal) -> Change:
-    d_values, spins, lift = cotangents
-    # Only the skew part turns anything. The rest must not meet a factor as large as 1 / gap.
-    skew = tuple((s - adjoint(s)) / 2 for s in spins)
-    transpose = jax.linear_transpose(functools.partial(_apply, sides, factors), (spins[0], lift))
-    return transpose((d_values, skew, lift))[0]
-
-
-@functools.cache
-def _spin(sides: int, spread: bool) -> Callable[[_Spectrum, Change], Diagonal]:
-    """From a change of the core to the tangents. Its transpose looks at what the loss asks for."""
-
-    def forward(rates: _Rates, change: Change) -> Diagonal:
-        # Values at zero move by so little that the rotations would swamp everything else.
-        moved = rates.runs.together & ~rates.runs.null
-        alike = jnp.where(moved, rates.spread.alike, rates.exact.alike)
-        return _apply(sides, rates.exact._replace(alike=alike), change)
-
-    def backward(rates: _Rates, cotangents: Diagonal) -> Change:
-        d_values, spins, _ = cotangents
-        reading = read_cotangents(rates.runs, *lax.stop_gradient((d_values, spins)))
-        alike = jnp.where(reading.smooth, rates.spread.alike, rates.exact.alike)
-        factors = _Factors(
-            jnp.where(reading.rounded, 0, alike),
-            jnp.where(reading.vanishes, rates.spread.apart, rates.exact.apart),
-            jnp.where(reading.vanishes, rates.spread.lift, 0),
+        turning: bool,
+        along: Along,
+        output: Output,
+        core: Array,
+        spill: Array | None,
+        bases: Sides,
+        resolution: Resolution,
+    ) -> Output:
+        (_, _, offsets), clusters = lax.stop_gradient(output)
+        if not turning:
+            clusters = clusters._replace(tie_labels=clusters.labels)
+        block, turns = block_diagonalize(core, clusters, len(bases))
+        near = batch_max(has_near_ties(real_diagonal(lax.stop_gradient(core)), resolution.errors))
+        point = _Point(block, clusters, tuple(map(jnp.add, bases, offsets)), near)
+        forward, backward = (
+            functools.partial(_forward, turning),
+            functools.partial(_backward, spill is not None),
         )
-        core, spill = _apply_transposed(sides, factors, cotangents)
-        return core + hermitian_part(sum(spins) * reading.inferred.astype(core.dtype)), spill
-
-    def either(careful: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda spectrum, linear: lax.cond(
-            batch_max(has_near_ties(spectrum.values, spectrum.resolution.errors)),
-            lambda: careful(_rates(spectrum, spread), linear),
-            lambda: plain(sides, _plain_factors(spectrum), linear),
+        linear = with_tangent(lambda along, *_: along(forward), transpose=backward, sparse=True)(
+            forward
         )
+        d_core, d_spill = along(lambda core, spill, *_: (core, spill))
+        found = linear(point, (_within(turns, d_core), d_spill))
+        found = found._replace(turns=tuple(map(_turned_rows, turns, found.turns)))
+        return found, jax.tree.map(jnp.zeros_like, clusters)
 
-    spin, transpose = either(forward, _apply), either(backward, _apply_transposed)
-    return with_tangent(lambda along, *_: along(spin), transpose=transpose)(spin)
+    # For a second derivative, vectors do not turn within a cluster: that would add only noise.
+    second = with_tangent(functools.partial(tangent, False))(moved)
+    first = with_tangent(functools.partial(tangent, True), differentiated=second)(at_rest)
+    return first(core, spill, *lax.stop_gradient((bases, resolution)))[0]

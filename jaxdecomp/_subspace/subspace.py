@@ -7,11 +7,12 @@ in value but full in tangent. Results, `reconstruct` and PCA are all views of th
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
 from jaxdecomp._kernels.diagonal import turned
 from jaxdecomp._rounding import Sides
-from jaxdecomp._subspace.runs import Resolution
+from jaxdecomp._subspace.clusters import Resolution
 from jaxdecomp._subspace.signs import phases
 from jaxdecomp._subspace.single import diagonalize
 
@@ -27,10 +28,8 @@ class Subspace(NamedTuple):
 
     def pairs(self, reference: Array | None) -> tuple[Array, Sides]:
         """The single values and vectors, with their signs by the rule or from `reference`."""
-        values, turns, lift = diagonalize(self.core, self.spill, self.resolution, len(self.bases))
-        vectors = list(map(turned, self.bases, turns))
-        if lift is not None:
-            vectors[len(vectors[1]) == len(lift)] += lift
+        values, turns, offsets = diagonalize(self.bases, self.core, self.spill, self.resolution)
+        vectors = list(map(jnp.add, map(turned, self.bases, turns), offsets))
         phase = phases(vectors[0], reference)
         return values * self.scale, tuple(x * phase for x in vectors)
 
