@@ -69,7 +69,7 @@ def sketch(problem: Singular, width: int, steps: int) -> tuple[Subspace, Info]:
     resolved, identity = values > NULL * errors, jnp.eye(width, dtype=tall.dtype)
     inverse = pseudo_inverse(inner(vectors[0] * resolved, last)) * reciprocal(values, resolved)
     basis, projected = _ritz_basis(tall, block, vectors[1], vectors[0] * values, inverse)
-    vectors = tuple(x[:, :k] for x in vectors)
+    vectors = vectors[0][:, :k], vectors[1][:, :k]
     pairs = every._replace(
         values=values[:k],
         vectors=(identity[:, :k], vectors[0]),

@@ -148,7 +148,7 @@ def _transpose(cotangents: Sequence[Any], *leaves: Array, rule: _Rule) -> list[A
     if all(isinstance(x, ad.Zero) for x in cotangents):
         return [None] * len(leaves)
     others, linear = leaves[: -rule.linear], leaves[-rule.linear :]
-    given = [
+    given: Any = [
         None if rule.sparse and isinstance(x, ad.Zero) else ad.instantiate_zeros(x)
         for x in cotangents
     ]

@@ -1,7 +1,7 @@
 """Matrix products at full precision. By default GPUs use TF32 and TPUs bfloat16."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -40,6 +40,23 @@ def column_sums(a: Array, written_out: int = _WRITTEN_OUT) -> Array:
 
 def column_maxima(a: Array) -> Array:
     return _fold_rows(jnp.maximum, jnp.max, a, _WRITTEN_OUT)
+
+
+def reduce_columns(sums: Sequence[Array] = (), maxima: Sequence[Array] = ()) -> tuple[Array, ...]:
+    """Column sums of some small arrays, then column maxima of others, as floats.
+
+    XLA makes one kernel of all these, and up to three of each plain reduction.
+    """
+    arrays = jnp.broadcast_arrays(*sums, *maxima)
+    dtype, steps = jnp.result_type(*arrays), [jnp.add] * len(sums) + [jnp.maximum] * len(maxima)
+    starts = [jnp.array(0 if step is jnp.add else -jnp.inf, dtype) for step in steps]
+
+    def combine(xs: Sequence[Array], ys: Sequence[Array]) -> list[Array]:
+        return [step(x, y) for step, x, y in zip(steps, xs, ys, strict=True)]
+
+    return tuple(
+        lax.reduce([x.astype(dtype) for x in arrays], starts, combine, (arrays[0].ndim - 2,))
+    )
 
 
 def real_diagonal(a: Array) -> Array:

@@ -53,7 +53,7 @@ def _nodes_and_weights(subspace: Subspace) -> tuple[Array, Array]:
     core, fixed = subspace.core, lax.stop_gradient(jnp.diagonal(subspace.core))
     # The limit below is exact, so it can serve for nodes that are merely close.
     width = generous_width(fixed, subspace.resolution.errors)
-    clusters = Clusters.unmoved(fixed, width, chained(fixed, width))
+    clusters = Clusters.alone(fixed, width)._replace(labels=chained(fixed, width)[0])
     block, (turn,) = block_diagonalize(core, clusters, sides=1)
     first = turned(subspace.bases[0], turn)[0]
     # Tied nodes i and j add 2 sᵢ sⱼ dTᵢⱼ f′ to the sum, so both move by that over their weight.

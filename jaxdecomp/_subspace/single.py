@@ -17,7 +17,6 @@ from jaxdecomp._jax.rules import Along, latent, unchanged, vanishing, vanishing_
 from jaxdecomp._kernels.diagonal import turned
 from jaxdecomp._kernels.products import (
     adjoint,
-    column_maxima,
     column_norms,
     hermitian_part,
     matmul,
@@ -136,10 +135,11 @@ def _backward(has_spill: bool, point: _Point, cotangents: Diagonal) -> Change:
             lambda: (between_clusters(lax.stop_gradient(block), fixed), lifts),
         )
         # A loss on V f(Λ) Vᴴ leaves no trace of f″ in a cluster.
-        change = jnp.where(clusters.together, jnp.abs(core - jnp.diag(slopes).astype(dtype)), 0)
-        uneven = clusters.largest(column_maxima(change)) + clusters.spread(fixed.values)
-        is_read = clusters.largest(column_maxima(jnp.abs(sum(fixed.turns)))) > 0
-        bends = jnp.where(is_read & (100 * uneven > jnp.abs(slopes)), jnp.nan, bends)
+        change = jnp.abs(core - jnp.eye(len(core)) * slopes) + jnp.abs(slopes - slopes[:, None])
+        uneven = (
+            clusters.together & (100 * change > jnp.abs(slopes)) & jnp.any(sum(fixed.turns) != 0, 0)
+        )
+        bends = jnp.where(clusters.maxima(jnp.any(uneven, 0) * 1.0)[0] > 0, jnp.nan, bends)
     # The gradient of Σ h(λ) is h′(B), whose entries within a cluster move by h″ dB.
     core += vanishing_times(block.conj(), jnp.where(clusters.partners, bends, 0))
     core += vanishing(between_clusters(block, given))
@@ -152,7 +152,7 @@ def diagonalize(bases: Sides, core: Array, spill: Array | None, resolution: Reso
     def at_rest(core: Array, spill: Array | None, bases: Sides, resolution: Resolution) -> Output:
         values, turns = real_diagonal(core), (jnp.eye(len(core), dtype=core.dtype),) * len(bases)
         offsets = tuple(map(jnp.zeros_like, bases))
-        return Diagonal(values, turns, offsets), Clusters.unmoved(values, resolution.errors)
+        return Diagonal(values, turns, offsets), Clusters.alone(values, resolution.errors)
 
     def moved(core: Array, spill: Array | None, bases: Sides, resolution: Resolution) -> Output:
         (values, turns, offsets), alone = at_rest(core, spill, bases, resolution)
