@@ -80,7 +80,8 @@ def _rates(clusters: Clusters, reading: _Reading, d_values: Array) -> tuple[Arra
     y = jnp.stack([d_values[:, None] - d_values, falls])
     weights = jnp.stack([nearest / (nearest + distances), jnp.abs(s) / (2 * rounding)]) ** 2
     x_noise = jnp.stack([eps * heights, 0 * heights]) / units
-    slopes, misfits, spreads = _regress(*(jnp.where(used, z, 0) for z in (x, y, weights)), x_noise)
+    x, y, used_weights = (jnp.where(used, z, 0) for z in (x, y, weights))
+    slopes, misfits, spreads = _regress(x, y, used_weights, x_noise)
 
     # A misfit beyond the noise is not averaged down, since it may be another function's doing.
     count, pooled_count, level = reduce_columns(
