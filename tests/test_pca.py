@@ -128,7 +128,8 @@ def test_weights_masks_and_padding():
 
     gradient, models = jax.jit(jax.grad(loss, has_aux=True))(batch)
     expected = [variances(X, aweights=weights)] * 2 + [variances(X[50:])] + [np.zeros(K)] * 2
-    np.testing.assert_allclose(models.explained_variance, expected, 1e-5)
+    # Exact zeros rise a little while they are differentiated.
+    np.testing.assert_allclose(models.explained_variance, expected, 1e-5, atol=1e-36)
     chex.assert_tree_all_finite((gradient, models))
     assert not gradient[2, :50].any()
     chex.assert_trees_all_close(models.singular_values[2], np.sqrt(149 * expected[2]), rtol=1e-5)

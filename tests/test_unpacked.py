@@ -342,3 +342,23 @@ def test_a_loss_on_the_span_of_nearly_tied_vectors(gap):
         a = with_eigenvalues(spectrum(2 + 2 * gap * np.arange(5), 300, 1.9), np.float32, seed)
         (expected,) = slopes(exact_eigh(5), a, weight / 100, (lambda x, xp: xp.ones_like(x),))
         assert relative_error(gradient(a, weight / 100)[0], expected) < 2e-3
+
+
+def test_a_penalty_on_the_values_near_its_minimum():
+    gradient = jax.jit(jax.grad(lambda a: jnp.sum((jd.eigh(a).eigenvalues - 1) ** 2)))
+    for offsets in (np.zeros(6), 1e-6 * np.arange(-2, 4)):
+        a = np.diag(np.float32(1 + offsets))
+        np.testing.assert_allclose(gradient(a), 2 * (a - np.eye(6)), atol=1e-7)
+
+
+def test_two_functions_of_a_small_multiple_of_the_identity_are_seldom_far_off():
+    first, second = hermitian(gaussian((2, 300, 3, 3), "f"))
+
+    def loss(a, first, second):
+        w, v = jd.eigh(a)
+        return jnp.sum(first * ((v * jnp.tanh(w)[None]) @ v.T) + second * ((v * w[None]) @ v.T))
+
+    a = np.float32(1.5 * np.eye(3))
+    found = jax.jit(jax.vmap(jax.grad(loss), (None, 0, 0)))(a, first, second)
+    errors = np.array(list(map(relative_error, found, first / np.cosh(1.5) ** 2 + second)))
+    assert np.mean(errors < 5e-2) > 0.95 and not np.any(errors > 0.1)

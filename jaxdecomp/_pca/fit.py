@@ -288,6 +288,8 @@ def _fit_data(
         subspace, info = decompose(
             dataclasses.replace(problem, known=found and found.pairs), solver
         )
+        # A variance moves twice as far as its deviation.
+        subspace = subspace._replace(resolution=subspace.resolution._replace(share=0.5))
         (deviations, (vectors, _)), core = subspace.pairs(start), subspace.unscaled()[0]
         floor = null_deviations(summary, scaling, subspace)
         basis, core = subspace.bases[0], inner(core, core)

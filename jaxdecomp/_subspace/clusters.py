@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxdecomp._kernels.products import column_maxima, column_sums, reduce_columns
 from jaxdecomp._kernels.scaling import epsilon
@@ -25,6 +26,7 @@ class Resolution(NamedTuple):
     errors: Array
     side: Array  # +1 where the values fall from one to the next, and −1 where they rise
     width: Array  # of the whole spectrum, as far as the solver has seen it
+    share: ArrayLike = 1.0  # of the default `tol`, by which values may move
 
 
 class Clusters(NamedTuple):
@@ -41,7 +43,7 @@ class Clusters(NamedTuple):
 
     @classmethod
     def separated(cls, values: Array, resolution: Resolution) -> "Clusters":
-        (errors, side, width), size = resolution, jnp.abs(values)
+        (errors, side, width, share), size = resolution, jnp.abs(values)
         eps, tol = epsilon(values.dtype), default_tol(values.dtype)
         labels, ties = chained(values, jnp.maximum(TIED * errors, tol / 2 * size), TIED * errors)
         together, index, gaps = (
@@ -61,7 +63,7 @@ class Clusters(NamedTuple):
 
         # As in the accuracy contract, `tol` is relative to the spectrum's width, if it has one.
         reach = 0.97 * tol * jnp.where(width <= 2 * tol * size, size, jnp.minimum(size, width))
-        reach = jnp.minimum(reach, -jnp.where(place > 0, above, below) / 3)
+        reach = jnp.minimum(share * reach, -jnp.where(place > 0, above, below) / 3)
         move = jnp.sign(place) * jnp.maximum(abs(place) * reach, (1 + abs(place)) * eps * size)
         # Zeros move up, so that they keep a square root, and too little to pass any threshold.
         least = float(jnp.finfo(values.dtype).tiny) ** 0.5

@@ -102,13 +102,17 @@ def _either(x: Array) -> Array:
 def values_cotangent(clusters: Clusters, d_values: Array) -> tuple[Array, Array]:
     """For a loss Σ h(λ): h′ at the values before they moved, and h″ in each cluster."""
     changes, tied = d_values[:, None] - d_values, clusters.tied
-    total, count, high, low = reduce_columns(
-        (tied * changes, tied), [clusters.together * x for x in (changes, -changes)]
+    total, count, members, high, low = reduce_columns(
+        (tied * changes, tied, clusters.together),
+        [clusters.together * x for x in (changes, -changes)],
     )
-    # h′ is the same all over a tie, so where it hardly varies, the mean undoes the moves.
     size = jnp.abs(d_values) + high + low
-    slopes = d_values + jnp.where(3 * (high + low) <= size, total / count, 0)
-    bends, _, spread = _regress(-clusters.gaps, changes, clusters.together * 1.0, 0.0)
+    bends, misfit, spread = _regress(-clusters.gaps, changes, clusters.together * 1.0, 0.0)
+    # Where h′ is a line through three or more values, as at a minimum of h, follow it back.
+    is_line = (members > 2) & (misfit <= 1e-6 * spread * bends**2)
+    # h′ is the same all over a tie, so where it hardly varies, the mean undoes the moves too.
+    mean = jnp.where(3 * (high + low) <= size, total / count, 0)
+    slopes = d_values + jnp.where(is_line, -bends * clusters.moves, mean)
     doubt = 20 * epsilon(size.dtype) * size
     is_known = doubt <= jnp.sqrt(spread) * jnp.maximum(jnp.abs(bends), size / clusters.norm)
     return slopes, jnp.where(is_known, bends, jnp.nan)
@@ -142,10 +146,12 @@ def _hermitian_entries(
     is_rough = jnp.abs(skew) > smooth + _LOPSIDED * distances * _either(slopes) + 4 * band
     is_explained = jnp.abs(inferred[0] - quotient) < jnp.abs(quotient) / 2
     is_rough &= ~(is_explained | is_explained.T) & ~jnp.eye(len(s), dtype=bool)
-    excess, has_rough = reduce_columns(
-        [jnp.where(together, misfits**2 - 2, 0)], [is_rough & together]
+    total, count, has_rough = reduce_columns(
+        [jnp.where(together, misfits**2, 0), together], [is_rough & together]
     )
-    errors = jnp.where((misfits < 16) & (excess[:, None] < 25), errors, jnp.inf)
+    # A line fits a few values by chance, so in a small cluster it must agree more closely.
+    agrees = total < jnp.minimum(count**2 / 4, 2 * count + 25)
+    errors = jnp.where((misfits < 16) & agrees[:, None], errors, jnp.inf)
     is_rough |= together & (_either(has_rough[0]) > 0)
 
     best, least = quotient, noise / jnp.maximum(distances, eps * values) + unseen
