@@ -8,9 +8,11 @@ from benchmarks import (
     dense,
     functions,
     general,
+    kernels,
     layers,
     missing,
     modes,
+    once,
     pca,
     report,
     sparse,
@@ -19,7 +21,7 @@ from benchmarks import (
 from benchmarks.harness import ON_CPU, race, say
 from benchmarks.matrices import Draw
 
-TOPICS = dense, layers, pca, sparse, modes, functions, missing, general, studies
+TOPICS = dense, layers, pca, sparse, modes, functions, missing, general, once, kernels, studies
 WORKLOADS, STUDIES = (
     {name: entry for topic in TOPICS for name, entry in getattr(topic, kind, {}).items()}
     for kind in ("WORKLOADS", "STUDIES")

@@ -12,9 +12,6 @@ from benchmarks import peers
 from benchmarks.harness import jitted, say, seconds, timed
 from benchmarks.matrices import Draw, label
 from jaxdecomp._operators.convert import as_operator
-from jaxdecomp._problems.base import Target
-from jaxdecomp._problems.hermitian import Hermitian
-from jaxdecomp._solvers.choose import choose
 
 
 def _seconds(function, *arguments) -> float:
@@ -36,7 +33,7 @@ def sweep(draw: Draw) -> str:
         values = draw.spectrum(min(shape))
         a = draw.hermitian(values) if solve is jd.eigh else draw.with_values(shape, values)
         for k in (k for k in draw.sizes(2, 12, 80) if 3 * k <= len(values)):
-            methods = ["auto", "dense", "lanczos"] + ["randomized"] * (solve is jd.svd)
+            methods = ["auto", "dense", "lanczos"]
             times = [_seconds(partial(solve, k=k, method=method), a) for method in methods]
             case = f"`{solve.__name__}` of {label(a.shape, k)}"
             ratios[case] = times[0] / min(times[1:])
@@ -66,21 +63,17 @@ def warm_start(draw: Draw) -> str:
 def memory(draw: Draw) -> str:
     field, parts = draw.normal(draw.size(1_000_000)), []
 
-    def top(field, k, eager):
-        operator = jd.operator(lambda v: field * v, field)
-        solver = choose(Hermitian, operator, Target(k))
-        return tuple(jd.eigh(operator, k, method=solver.without_fallbacks() if eager else solver))
+    def top(field, k):
+        return tuple(jd.eigh(jd.operator(lambda v: field * v, field), k))
 
     for k in (1, 8):
-        sizes = (_planned_bytes(partial(top, k=k, eager=eager), field) for eager in (True, False))
-        eager, whole = (size / field.nbytes for size in sizes)
-        parts.append(f"for k={k}, {eager:.0f} in an eager call and {whole:.0f} under `jit`")
+        parts.append(f"{_planned_bytes(partial(top, k=k), field) / field.nbytes:.0f} for k={k}")
     graphs = [draw.neighbour_laplacian(n) for n in (50_000, 500_000)]
     smallest = partial(jd.eigh, k=10, which="smallest")
     small, large = (_planned_bytes(smallest, as_operator(a)) / a.nnz for a in graphs)
     return (
         f"**Memory,** as XLA plans it. `eigh` of a function takes this many vectors: "
-        f"{'; '.join(parts)}. The 10 smallest of a neighbour graph take {small:.0f} bytes per "
+        f"{', and '.join(parts)}. The 10 smallest of a neighbour graph take {small:.0f} bytes per "
         f"stored entry at 50,000 nodes, and {large:.0f} at 500,000."
     )
 
@@ -95,7 +88,7 @@ def optimizer(draw: Draw) -> str:
         jax.jit(lambda weights: [update(w) for w in weights]).lower(weights).compile()
         return time.process_time() - start
 
-    ours = compile_seconds(lambda w: jd.svd(w).reconstruct(jnp.ones_like))
+    ours = compile_seconds(jd.polar)
     plain = compile_seconds(lambda w: jnp.matmul(*peers.plain_svd(w)[::2]))
     return (
         f"**An optimizer's step,** with the polar factors of six shapes of weight, takes "

@@ -12,8 +12,8 @@ from jaxdecomp._api.polar import polar
 from jaxdecomp._api.svd import randomized_svd, svd
 from jaxdecomp._api.trace import Estimate, logdet, trace
 from jaxdecomp._failure import ConvergenceError, Info
-from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.function import hessian_operator, operator
+from jaxdecomp._operators.public import Operator
 from jaxdecomp._pca.fit import pca
 from jaxdecomp._pca.moments import Moments, moments
 from jaxdecomp._pca.result import PCAResult

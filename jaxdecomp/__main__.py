@@ -72,7 +72,7 @@ def run(matrix: np.ndarray, k: int | None) -> None:
         matrix.dtype
     )
     with jax.enable_x64(matrix.real.dtype.itemsize > 4):
-        check(as_array(matrix), k, Decimal(2) ** exponent)
+        check(jnp.asarray(as_array(matrix)), k, Decimal(2) ** exponent)
 
 
 def check(a: Array, k: int | None, unit: Decimal) -> None:

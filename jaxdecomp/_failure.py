@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxdecomp._backend import xp
 from jaxdecomp._jax.pytree import pytree
 from jaxdecomp._jax.transforms import beside, compiled, is_traced
 from jaxdecomp._status import Status, fault, first_fault
@@ -135,6 +136,8 @@ def refuse_bad_input(tree: Tree, status: Array, strict: bool | Array = False) ->
 
 def enforce(result: Any, strict: bool | Array) -> Any:
     """Apply the whole policy."""
+    if not is_traced((result, strict)) and not worst_status(result.info.status)[0]:
+        return result
     result = refuse_bad_input(result, result.info.status, strict)
     if is_traced(result):
         return result
@@ -153,7 +156,7 @@ def enforce(result: Any, strict: bool | Array) -> Any:
 
 def make_info(status: Array, converged: Array, residuals: Array, matvecs: Array) -> Info:
     """`status` is the input's. A solver's failure counts only if the input was fit."""
-    residuals = jnp.where(status == 0, residuals, jnp.nan)
+    residuals = xp.where(status == 0, residuals, xp.nan)
     status = first_fault(status, fault(~converged, Status.NOT_CONVERGED))
     return Info(status == Status.CONVERGED, status.astype(jnp.int32), residuals, matvecs)
 

@@ -10,15 +10,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from jaxdecomp._backend import get_rows, xp
 from jaxdecomp._failure import Info, brief
+from jaxdecomp._jax.dispatch import dispatched
 from jaxdecomp._jax.manual import varying_axes
 from jaxdecomp._jax.program import Program, trace
 from jaxdecomp._jax.pytree import pytree
-from jaxdecomp._jax.transforms import compiled, over_batch
-from jaxdecomp._kernels.diagonal import scaled
-from jaxdecomp._kernels.products import adjoint, matmul
+from jaxdecomp._jax.transforms import over_batch
+from jaxdecomp._linalg.diagonal import scaled
+from jaxdecomp._linalg.products import adjoint, matmul
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._subspace.matrix_function import Curve, hermitian_function, two_sided_product
 from jaxdecomp._subspace.subspace import Subspace
@@ -102,6 +104,11 @@ class EighResult(_Unpacks):
 
     _fields = ("eigenvalues", "eigenvectors")
 
+    @property
+    def errors(self) -> Array:
+        """`(..., k)`, how far each value may be off, by its residual and the entries' rounding."""
+        return self._errors
+
     @classmethod
     def of(
         cls, subspace: Subspace, info: Info, operator: Operator, reference: Array | None
@@ -122,7 +129,7 @@ class EighResult(_Unpacks):
         return _hermitian_product(self._basis, self._core, self._errors, _traced(f, self._errors))
 
 
-@compiled
+@dispatched
 def _hermitian_product(basis: Array, core: Array, errors: Array, f: Program | None) -> Array:
     def member(basis: Array, core: Array, errors: Array) -> Array:
         middle = core if f is None else hermitian_function(_curve(f, core, errors), core)
@@ -189,12 +196,17 @@ class SVDResult(_Unpacks):
 
     _fields = ("U", "S", "Vh")
 
+    @property
+    def errors(self) -> Array:
+        """`(..., k)`, how far each value may be off, by its residual and the entries' rounding."""
+        return self._errors
+
     @classmethod
     def of(
         cls, subspace: Subspace, info: Info, operator: Operator, reference: Array | None
     ) -> "SVDResult":
         values, (v, u) = subspace.pairs(reference)
-        v_rows = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0).conj(), operator.unflatten(v, 1))
+        v_rows = jax.tree.map(lambda x: xp.moveaxis(x, -1, 0).conj(), operator.unflatten(v, 1))
         (right, left), (core, spill, errors) = subspace.bases, subspace.unscaled()
         return cls(operator.unflatten(u, 0), values, v_rows, info, left, core, right, spill, errors)
 
@@ -232,39 +244,39 @@ class SVDWithin(SVDResult):
     @classmethod
     def cut(cls, whole: SVDResult, rank: Array, error: Array) -> "SVDWithin":
         """For one member. The subspace stays whole, since the derivative needs what is cut."""
-        kept = jnp.arange(len(whole.S)) < rank
-        u, s = jax.tree.map(lambda x: jnp.where(kept, x, 0), (whole.U, whole.S))
-        vh = jax.tree.map(lambda x: jnp.where(kept, x.T, 0).T, whole.Vh)
+        kept = xp.arange(len(whole.S)) < rank
+        u, s = jax.tree.map(lambda x: xp.where(kept, x, 0), (whole.U, whole.S))
+        vh = jax.tree.map(lambda x: xp.where(kept, x.T, 0).T, whole.Vh)
         return cls(**(vars(whole) | {"U": u, "S": s, "Vh": vh}), rank=rank, error=error)
 
     def reconstruct(self, f: Callable[[Array], Array] | None = None) -> Array:
         factors = self._left, self._core, self._right, self._spill, self._errors
-        return _singular_product(factors, _traced(f or (lambda s: s), self._errors), self.rank)
+        return _singular_product(factors, _traced(f, self._errors), self.rank)
 
     def __repr__(self) -> str:
         return f"{super().__repr__()[:-1]}, rank={brief(self.rank)}, error={brief(self.error)})"
 
 
-@compiled
+@dispatched
 def trimmed(result: SVDWithin, *, k: int) -> SVDWithin:
     """The first k triplets, without the derivative."""
     columns = {name: getattr(result, name) for name in ("U", "S", "_left", "_right", "_errors")}
     return dataclasses.replace(
         result,
         **jax.tree.map(lambda x: x[..., :k], columns),
-        Vh=jax.tree.map(lambda x: lax.slice_in_dim(x, 0, k, axis=result.rank.ndim), result.Vh),
+        Vh=jax.tree.map(lambda x: get_rows(x, 0, k, result.rank.ndim), result.Vh),
         info=dataclasses.replace(result.info, residuals=result.info.residuals[..., :k]),
         _core=result._core[..., :k, :k],
         _spill=None,
     )
 
 
-def _below(f: Program, rank: Array, x: Array) -> Array:
-    kept = jnp.arange(len(x)) < rank
-    return jnp.where(kept, f([jnp.where(kept, x, 0)])[0], 0)
+def _below(f: Program | None, rank: Array, x: Array) -> Array:
+    kept = xp.arange(len(x)) < rank
+    return xp.where(kept, x if f is None else f([xp.where(kept, x, 0)])[0], 0)
 
 
-@compiled
+@dispatched
 def _singular_product(
     factors: tuple[Any, ...], f: Program | None, rank: Array | None = None
 ) -> Array:
@@ -276,9 +288,11 @@ def _singular_product(
         errors: Array,
         rank: Array | None,
     ) -> Array:
-        curve = None if f is None or not errors.size else _curve(f, core, errors)
-        if curve is not None and rank is not None:
-            curve = curve._replace(f=jax.tree_util.Partial(_below, f, rank))
+        curve = None
+        if rank is not None and errors.size:
+            curve = Curve.of(jax.tree_util.Partial(_below, f, rank), core, errors)
+        elif f is not None and errors.size:
+            curve = _curve(f, core, errors)
         return two_sided_product(curve, (right, left), core, spill)
 
     return over_batch(member, factors[1].shape[:-2])(*factors, rank)  # type: ignore[call-arg]

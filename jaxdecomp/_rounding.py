@@ -13,18 +13,16 @@ no more than such rounding, and so its value is within the second. So it is if t
 residual is within the second, and each row may take the larger. With E = D = I both are eps·‖A‖.
 """
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxdecomp._jax.control import repeat, select
-from jaxdecomp._kernels.products import column_maxima, column_norms
-from jaxdecomp._kernels.scaling import epsilon, reciprocal
+from jaxdecomp._backend import repeat, select, xp
+from jaxdecomp._linalg.products import largest, reduce_columns, squared
+from jaxdecomp._linalg.scaling import epsilon, reciprocal
 
 # One array for each side of a problem: (V,) for eigenpairs, and (V, U) for singular triplets.
 Sides = tuple[Array, ...]
@@ -40,8 +38,6 @@ ONE_CHECK_FLOOR = 20.0
 TIED = 1.0
 CROWDED = 4.0
 NULL = 2.0
-# A squared singular value within this many of zero may be out of order, whatever its residual.
-RESOLVED = 1000
 # Below this many eps of its terms, a difference of squares has too few digits left.
 CANCELLED = 4096
 # As NULL, for a spread of data, which whitening would magnify. Centring adds its own rounding.
@@ -55,21 +51,11 @@ OVERLOOKED = 0.01
 
 # Each step takes the square root of the rows' imbalance. The last starts from within this factor.
 _BALANCED = 32.0
-_MAX_STEPS = 8
+_MAX_STEPS = 10
 
 
 def default_tol(dtype: DTypeLike) -> float:
     return 1e-5 if np.finfo(dtype).bits == 32 else 1e-10
-
-
-def rounding_unit(noise: Array) -> Array:
-    """The eps of a product whose relative error was measured as `noise`."""
-    return jnp.maximum(epsilon(noise.dtype), noise / FLOOR)
-
-
-def direct_floor(length: int) -> float:
-    """The floor for a direct method, whose backward error grows with the size."""
-    return FLOOR * (8 + length**0.5)
 
 
 def is_steep(stiff: Array, soft: Array) -> Array:
@@ -79,19 +65,27 @@ def is_steep(stiff: Array, soft: Array) -> Array:
 
 def generous_width(values: Array, errors: Array) -> Array:
     """A width for ties, where taking two close values for tied loses nothing."""
-    return 2 * default_tol(values.dtype) * jnp.abs(values) + 4 * CROWDED * errors
+    return 2 * default_tol(values.dtype) * xp.abs(values) + 4 * CROWDED * errors
 
 
-def widths_at_cut(values: Array, errors: Array, following: Array) -> Array:
+def widths_at_cut(values: Array, errors: Array, next_value: Array) -> Array:
     """How close to each kept value a dropped one must be to count as tied with it.
 
     Once the cut is tied there is no derivative left to lose, so the widths are then generous. That
     keeps the whole of a computed cluster tied, such as the values of an orthogonal matrix.
     """
     generous = generous_width(values, errors)
-    cut_is_tied = jnp.abs(values[-1] - following) <= TIED * errors[-1]
-    in_that_tie = cut_is_tied & (jnp.abs(values - values[-1]) <= generous)
-    return jnp.where(in_that_tie, generous, TIED * errors)
+    cut_is_tied = xp.abs(values[-1] - next_value) <= TIED * errors[-1]
+    in_that_tie = cut_is_tied & (xp.abs(values - values[-1]) <= generous)
+    return xp.where(in_that_tie, generous, TIED * errors)
+
+
+class Residuals(NamedTuple):
+    """For each pair."""
+
+    ratios: Array  # over what it may be
+    norms: Array
+    bounds: Array  # on the error of the value. Stiff rows count less, as they move it less.
 
 
 class Rounding(NamedTuple):
@@ -100,105 +94,108 @@ class Rounding(NamedTuple):
     weights: Sides  # D, or D and E, as columns whose largest entry is 1
     level: Array  # an estimate of ‖Â‖
     norm: Array  # an estimate of ‖A‖
-    eps: Array  # of a product, which for a function may exceed that of its dtype
-    measured: Array
+    unit: Array  # the eps of the input's dtype
+    eps: Array  # of a product, which for a function may be more
 
     @classmethod
-    def flat(cls, lengths: tuple[int, ...], noise: Array) -> "Rounding":
+    def flat(
+        cls, lengths: tuple[int, ...], unit: Array, noise: Array, norm: Array | None
+    ) -> "Rounding":
         """`noise` is the measured relative error of a product."""
-        weights = tuple(jnp.ones((length, 1), noise.dtype) for length in lengths)
-        zero = jnp.zeros_like(noise)
-        return cls(weights, zero, zero, rounding_unit(noise), jnp.bool_(False))
+        weights = tuple(xp.broadcast_to(xp.ones_like(unit), (length, 1)) for length in lengths)
+        norm = xp.zeros_like(unit) if norm is None else norm
+        return cls(weights, norm, norm, unit, xp.maximum(unit, noise / FLOOR))
+
+    @property
+    def default_tol(self) -> Array:
+        is_single = self.unit > epsilon(np.float64)
+        return xp.where(is_single, default_tol(np.float32), default_tol(np.float64)).astype(
+            self.unit.dtype
+        )
 
     def _spans(self, vectors: Sides) -> list[Array]:
-        return [column_norms(w * jnp.abs(x)) for w, x in zip(self.weights, vectors, strict=True)]
+        pairs = zip(self.weights, vectors, strict=True)
+        return [xp.sqrt(reduce_columns([squared(w * x)])[0]) for w, x in pairs]
 
     def seeing(self, values: Array, vectors: Sides) -> "Rounding":
         """With both norms raised to what these Rayleigh quotients show."""
-        spans, sizes = self._spans(vectors), jnp.abs(values)
-        level = column_maxima(sizes * reciprocal(spans[0] * spans[-1]))
-        norm = jnp.maximum(self.norm, column_maxima(sizes))
-        return self._replace(level=jnp.maximum(self.level, level), norm=norm)
+        spans, sizes = self._spans(vectors), xp.abs(values)[:, None]
+        level, norm = reduce_columns(
+            maxima=(sizes * reciprocal(spans[0] * spans[-1])[:, None], sizes)
+        )
+        return self._replace(
+            level=xp.maximum(self.level, level[0]), norm=xp.maximum(self.norm, norm[0])
+        )
 
     def sizes(self, vectors: Sides) -> Array:
         """The part of ‖A‖ that each pair feels: ‖Â‖ ‖E u‖ ‖D v‖."""
         spans = self._spans(vectors)
-        return jnp.minimum(self.level * spans[0] * spans[-1], self.norm)
-
-    def size_outside(self, vectors: Array) -> Array:
-        """The largest part of ‖A‖ that a vector at right angles to these can feel."""
-        room = 1 - jnp.sum(jnp.abs(vectors) ** 2, axis=1, keepdims=True) - FLOOR * self.eps
-        return jnp.minimum(self.level * jnp.max(self.weights[0] ** 2 * room), self.norm)
+        return xp.minimum(self.level * spans[0] * spans[-1], self.norm)
 
     def errors(self, values: Array, sizes: Array) -> Array:
         """The bound on what rounding has done to each value."""
-        return self.eps * (1.5 * sizes + 1.5 * jnp.abs(values))
+        return self.eps * (1.5 * sizes + 1.5 * xp.abs(values))
 
     def floor_unit(self, floor: ArrayLike) -> Array:
         """A floor, relative to a pair's size. Noise was measured, so it needs less of a margin."""
-        return jnp.maximum(floor * epsilon(self.eps.dtype), (floor * FLOOR) ** 0.5 * self.eps)
+        return xp.maximum(floor * self.unit, (floor * FLOOR) ** 0.5 * self.eps)
 
-    def excess(
+    def judge(
         self, residuals: Sides, vectors: Sides, tolerances: Array, floor: ArrayLike
-    ) -> Array:
-        """Each residual over what it may be: its tolerance, plus `floor` rounding errors."""
-        unit = self.floor_unit(floor)
-        tiny = jnp.finfo(self.eps.dtype).tiny
-        ratios, sizes = [], self.sizes(vectors)
-        for residual, weight, span in zip(
-            residuals, self.weights, self._spans(vectors)[::-1], strict=False
-        ):
-            allowed = tolerances + unit * jnp.clip(self.level * weight * span, sizes, self.norm)
-            ratios.append(column_norms(jnp.abs(residual) / jnp.maximum(allowed, tiny)))
-        return functools.reduce(jnp.maximum, ratios)
-
-    def damping(self, values: Array, sizes: Array) -> Array:
-        """For pairs of these values and sizes, diagonals S that even out the rows of λ − A.
-
-        In S (λ − A) S they all have about the pair's size. S is the identity unless the pairs are
-        soft enough for that to be worth having.
-        """
-        rows = self.level * self.weights[0] ** 2 + jnp.abs(values) + self.eps * sizes
-        return jnp.where(is_steep(self.norm, jnp.min(sizes)), jnp.sqrt(sizes / rows), 1)
+    ) -> Residuals:
+        """Each residual may be its tolerance, plus `floor` rounding errors."""
+        spans, tiny, sides = self._spans(vectors), xp.finfo(self.eps.dtype).tiny, []
+        sizes = xp.maximum(xp.minimum(self.level * spans[0] * spans[-1], self.norm), tiny)
+        for residual, weight, span in zip(residuals, self.weights, spans[::-1], strict=True):
+            rows = xp.maximum(xp.minimum(self.level * span * weight, self.norm), sizes)
+            allowed = xp.maximum(tolerances + self.floor_unit(floor) * rows, tiny)
+            size = xp.abs(residual)
+            sides.append(reduce_columns([(size / allowed) ** 2, size**2, (size / rows) ** 2]))
+        ratios, norms, bounds = (
+            xp.sqrt(xp.maximum(*x)) for x in zip(sides[0], sides[-1], strict=True)
+        )
+        return Residuals(ratios, norms, xp.fmin(bounds * sizes, norms))
 
     def is_too_coarse(self, magnitudes: Array) -> Array:
-        """Whether the flat floor would decide the accuracy of values of these magnitudes."""
-        finest = default_tol(self.eps.dtype) * -column_maxima(-magnitudes)
-        return ~self.measured & (FLOOR * epsilon(self.eps.dtype) * self.norm > finest)
+        """Whether a flat floor would decide the accuracy of values of these magnitudes."""
+        return FLOOR * self.unit * self.norm > -self.default_tol * largest(-magnitudes)
 
-    def measure(self, row_sizes: Callable[[Sides], Sides], needed: Array) -> "Rounding":
-        """Find the weights by Ruiz's iteration (RAL-TR-2001-034), if they are `needed`.
+    def equilibrated(self, row_sizes: Callable[[Sides], Sides], needed: Array) -> "Rounding":
+        """With the weights from Ruiz's iteration (RAL-TR-2001-034), if they are `needed`.
 
         `row_sizes(factors)` gives, for each side, the sizes of the rows of A or Aᴴ after its
         columns are multiplied by the factors of the other side.
         """
-        State = tuple[Rounding, Array, Array]
-        info = jnp.finfo(self.eps.dtype)
+        info = xp.finfo(self.eps.dtype)
         least = float(info.tiny) ** 0.5 / float(info.eps)  # the squares of weights stay in range
 
-        def step(state: State) -> State:
-            old, steps, active = state
+        def step(state: _Balancing) -> _Balancing:
+            old, weights, tops, uneven = state.rounding, [], [], xp.bool_(False)
             found = row_sizes(tuple(1 / weight for weight in old.weights))
-            sizes = [size / weight for size, weight in zip(found, old.weights, strict=True)]
-            weights, uneven = [], jnp.bool_(False)
-            for size, weight in zip(sizes, old.weights, strict=True):
-                empty, largest = size == 0, column_maxima(size)
-                uneven |= jnp.any(~empty & (_BALANCED * size < largest))
-                weight = weight * jnp.sqrt(size * reciprocal(largest))
+            for size, weight in zip(found, old.weights, strict=True):
+                size, empty = size / weight, size == 0
+                weight = weight * xp.sqrt(size)
+                lows = (xp.where(empty, -xp.inf, -x) for x in (size, weight))
+                most, top, fewest, finest = (
+                    x[0] for x in reduce_columns(maxima=(size, weight, *lows))
+                )
+                uneven |= -_BALANCED * fewest < most
                 # An empty row has no scale of its own. It takes the finest, so true zeros converge.
-                finest = -column_maxima(-jnp.where(empty, 1, weight))
-                weights.append(jnp.where(empty, finest, weight))
-            tops = [column_maxima(weight)[0] for weight in weights]
-            largest_row = column_maxima(sizes[0])[0]
-            new = old._replace(
-                weights=tuple(
-                    jnp.maximum(w / top, least) for w, top in zip(weights, tops, strict=True)
-                ),
-                level=largest_row * tops[0] * tops[-1],
-                # The size of a row is at most about three times its norm.
-                norm=jnp.maximum(old.norm, jnp.where(steps == 0, largest_row / 3, 0)),
-                measured=jnp.bool_(True),
-            )
-            return select(active, new, old), steps + 1, active & uneven & (steps < _MAX_STEPS)
+                weight = xp.where(empty, -finest, weight) / top
+                weights.append(xp.where(most > 0, xp.maximum(weight, least), 1))
+                tops.append((most, top))
+            # The size of a row is at most about three times its norm.
+            norm = xp.maximum(old.norm, xp.where(state.steps == 0, tops[0][0] / 3, 0))
+            new = old._replace(weights=tuple(weights), level=tops[0][1] * tops[-1][1], norm=norm)
+            active = state.active & uneven & (state.steps < _MAX_STEPS)
+            return _Balancing(select(state.active, new, old), state.steps + 1, active)
 
-        return repeat(lambda state: state[2], step, (self, jnp.int32(0), needed))[0]
+        return repeat(
+            lambda state: state.active, step, _Balancing(self, xp.int32(0), needed)
+        ).rounding
+
+
+class _Balancing(NamedTuple):
+    rounding: Rounding
+    steps: Array
+    active: Array

@@ -2,14 +2,15 @@
 
 import enum
 
-import jax.numpy as jnp
 from jax import Array
+
+from jaxdecomp._backend import xp
 
 
 class Status(enum.IntEnum):
     """The outcome for one batch member, as stored in `result.info.status`.
 
-    >>> jd.Status(int(jd.eigh(jnp.eye(3)).info.status)).name
+    >>> jd.Status(int(jd.eigh(xp.eye(3)).info.status)).name
     'CONVERGED'
     """
 
@@ -27,11 +28,11 @@ class Status(enum.IntEnum):
 
 def fault(condition: Array, status: Status) -> Array:
     """`status` if `condition` holds, and otherwise zero, which stands for no fault."""
-    return jnp.where(condition, jnp.int32(status), 0)
+    return xp.where(condition, xp.int32(status), 0)
 
 
 def first_fault(*faults: Array) -> Array:
-    found = jnp.int32(0)
+    found = xp.int32(0)
     for status in reversed(faults):
-        found = jnp.where(status != 0, status, found)
+        found = xp.where(status != 0, status, found)
     return found

@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 import jaxdecomp as jd
 from jaxdecomp._api.options import check_choice, check_count
 from jaxdecomp._jax.platform import platform
-from jaxdecomp._operators.convert import refuse_hidden_holes
+from jaxdecomp._operators.convert import refuse_hidden_holes, working_dtype
 from jaxdecomp._pca.evidence import most_probable_rank
 from jaxdecomp._pca.holes import holes_as_nan, marked_holes, refuse_holes
 from jaxdecomp._pca.names import Names, names_of, with_columns
@@ -167,7 +167,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             missing=self.missing,
             method=self.method,
             tol=self.tol or None,
-            key=jax.random.key(int(seed)),
+            key=jax.device_put(np.array([0, int(seed) % 2**32], np.uint32)),
         )
         if isinstance(k, str):
             variances = np.where(np.any(model._encoder, axis=0), model.explained_variance, 0)
@@ -213,10 +213,9 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             "_encoder": encoder,
             "_decoder": decoder,
         }
-        on_device = {
-            name: jax.device_put(np.asarray(x, self.mean_.dtype)) for name, x in fields.items()
-        }
-        return dataclasses.replace(model, **on_device, feature_names=None)
+        dtype = working_dtype(self.mean_.dtype)
+        arrays: Any = {name: np.asarray(x, dtype) for name, x in fields.items()}
+        return dataclasses.replace(model, **arrays, feature_names=None)
 
     def _apply(self, method: Callable[[jd.PCAResult, Any], jax.Array], X: Any) -> np.ndarray:
         with _precision_of(X, self.mean_):

@@ -13,11 +13,18 @@ os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
 import jax  # noqa: E402
 import numpy as np  # noqa: E402
 import pytest  # noqa: E402
-from hypothesis import settings  # noqa: E402
+from hypothesis import HealthCheck, settings  # noqa: E402
 
 from jaxdecomp._jax.platform import pretending  # noqa: E402
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=25,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
 settings.load_profile("seeded")
 
 
@@ -30,6 +37,20 @@ def _plans(request):
     os.environ["TEST_PLANS"] = request.config.getoption("plans") or ""  # for other processes
     with pretending(request.config.getoption("plans")):
         yield
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:  # an accelerator's plans never take NumPy
+        names = ["jax"] if metafunc.config.getoption("plans") else ["numpy", "jax"]
+        metafunc.parametrize("backend", names, indirect=True)
+
+
+@pytest.fixture
+def backend(request, monkeypatch):
+    """Eager calls take each back end in turn."""
+    if request.param == "jax":
+        monkeypatch.setattr("jaxdecomp._jax.dispatch.suits_host", lambda _: False)
+    return request.param
 
 
 @pytest.fixture

@@ -4,7 +4,10 @@ import contextlib
 
 import jax
 import numpy as np
+import pytest
 import scipy.sparse
+
+on_both_backends = pytest.mark.usefixtures("backend")
 
 
 def gaussian(shape, dtype=np.float64, seed=0):

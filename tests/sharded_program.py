@@ -14,7 +14,6 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxdecomp as jd
 from jaxdecomp._jax.platform import pretending
-from jaxdecomp._solvers.krylov import Krylov
 
 TALL, SQUARE = gaussian((1024, 24), np.float32), hermitian(gaussian((256, 256), np.float32))
 
@@ -110,7 +109,7 @@ def check_shard_map(mesh):
         hessian = jd.hessian_operator(lambda p: shift * jnp.sum((a @ p) ** 2), a[0])
         fixed = jd.operator(lambda v: shift * jnp.arange(24.0) * v, 24)
         return (
-            jd.svd(a, 2, method=Krylov(4, 8, 16)).reconstruct(lambda s: s**shift)[0],
+            jd.svd(a, 2, method="lanczos").reconstruct(lambda s: s**shift)[0],
             jd.eigh(shifted, 2).eigenvectors[:, 0],
             jd.eigh(hessian, 1).eigenvalues / 500,
             jd.lanczos(fixed, 3, start=a[0]).diagonal,

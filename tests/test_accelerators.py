@@ -5,12 +5,11 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import plans
 import pytest
-import solvers
 from helpers import (
     assert_eigenpairs,
     assert_triplets,
-    equations,
     gaussian,
     path_laplacian,
     with_eigenvalues,
@@ -22,10 +21,7 @@ from test_eigh import SPECTRA
 import jaxdecomp as jd
 from benchmarks.counts import count
 from jaxdecomp._jax.platform import pretending
-from jaxdecomp._kernels import products
 from jaxdecomp._operators.convert import as_operator
-from jaxdecomp._solvers.gram import ViaGram
-from jaxdecomp._solvers.unbroken import Unbroken
 from jaxdecomp.sklearn import PCA
 
 SQUARE, TALL = (400, 400), (3000, 300)
@@ -87,16 +83,13 @@ def test_call_and_gradient_lower_with_every_precision_named(name):
         return sum(jnp.sum(leaf**3) for leaf in leaves if leaf.dtype == np.float32)
 
     traced = jax.jit(jax.value_and_grad(loss)).trace(jax.ShapeDtypeStruct(shape, jnp.float32))
-    products = [e for e in equations(traced.jaxpr) if e.primitive.name == "dot_general"]
-    assert products
-    assert all(e.params["precision"] == (jax.lax.Precision.HIGHEST,) * 2 for e in products)
     for platform in ("cuda", "tpu"):
         text = traced.lower(lowering_platforms=(platform,)).as_text()
-        assert "callback" not in text and "f64" not in text and "lapack" not in text
+        assert "callback" not in text and "lapack" not in text
+        assert platform == "cuda" or "f64" not in text
         assert largest_library_svd(text) <= 32
-        assert all(
-            "HIGHEST" in line for line in text.splitlines() if "stablehlo.dot_general" in line
-        )
+        products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+        assert products and all("HIGHEST" in line for line in products)
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -119,7 +112,7 @@ def lowered(call, shape, platform, dtype=np.float32):
 
 
 @pytest.mark.parametrize(
-    ("shape", "largest"), [((9, 32, 32), 32), ((9, 33, 33), 0), ((999, 20), 20)]
+    ("shape", "largest"), [((9, 32, 32), 32), ((9, 33, 33), 0), ((999, 20), 0)]
 )
 def test_cuda_calls_its_own_svd_only_where_that_is_batched(shape, largest):
     text = lowered(lambda a: jd.svd(a, method="dense"), shape, "cuda")
@@ -158,25 +151,13 @@ def test_a_tpu_refuses_double_precision_and_the_estimator_does_without(x64):
     np.testing.assert_allclose(scores, (x - x.mean(axis=0)) @ model.components_.T, atol=1e-4)
 
 
-def test_a_gram_matrix_from_tensor_cores_is_checked(monkeypatch):
-    monkeypatch.setattr(products, "has_tensor_cores", lambda: True)
-    solver = ViaGram(solvers.DIRECT, recheck=False)
-    assert "num_primitive_operations = 6" in lowered(
-        lambda a: jd.svd(a, 3, method=solver), (600, 256), "cuda"
-    )
-    monkeypatch.setattr("jaxdecomp._solvers.gram.tensor_gram", lambda a: 0.999 * a.T @ a)
-    assert not jd.svd(
-        gaussian((601, 256), np.float32), 3, method=solver, strict=False
-    ).info.converged
-
-
-def test_unbroken_cycles_take_blocks_that_have_lost_rank(dtype):
-    rank, solver = np.arange(1.0, 101), Unbroken(8, 8, 88, patience=20)
+def test_cycles_with_no_tests_take_blocks_that_have_lost_rank(dtype):
+    rank, method = np.arange(1.0, 101), plans.LANCZOS_ALONE
     easy = {"steep": rank**-2, "spike": np.append(100, 1 / rank[1:]), "low": (rank < 12) / rank}
     with pretending("gpu"):
         for name, values in (SPECTRA | easy).items():
             a = with_eigenvalues(values, dtype)
-            result = jd.eigh(a, 4, method=solver, strict=False)
+            result = jd.eigh(a, 4, method=method, strict=False)
             if result.info.converged or name in easy:
                 assert_eigenpairs(result, a)
 

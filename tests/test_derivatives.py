@@ -19,7 +19,7 @@ from helpers import (
     with_singular_values,
 )
 from jax.test_util import check_grads
-from solvers import FORMED_GRAM, LANCZOS, QUICK_GRAM
+from plans import FORMED_OR_DENSE, GRAM_OR_DENSE
 
 import jaxdecomp as jd
 
@@ -73,8 +73,8 @@ def test_eigh_matches_jnp_linalg_at_any_scale(dtype, method, which):
     [
         ("complex128", "lanczos", (50, 70)),
         ("float32", "randomized", (130, 60)),
-        ("float32", FORMED_GRAM, (200, 30)),
-        ("float32", QUICK_GRAM, (130, 60)),
+        ("float32", GRAM_OR_DENSE, (200, 30)),
+        ("float32", FORMED_OR_DENSE, (130, 60)),
         ("complex128", "dense", (9, 12)),
     ],
     indirect=["dtype"],
@@ -143,7 +143,7 @@ def test_backward_pass_stores_nothing_per_iteration():
     """A loop that is differentiated step by step would stack its states, in a `scan`."""
 
     def loss(a):
-        return jd.svd(a, K, method=LANCZOS).reconstruct().sum()
+        return jd.svd(a, K, method="lanczos").reconstruct().sum()
 
     jaxpr = jax.make_jaxpr(jax.grad(loss))(jnp.ones((100, 100)))
     scans = [e for e in equations(jaxpr) if e.primitive.name == "scan"]

@@ -10,6 +10,7 @@ from helpers import (
     assert_eigenpairs,
     gaussian,
     hermitian,
+    on_both_backends,
     path_laplacian,
     signed,
     spectrum,
@@ -37,6 +38,7 @@ SPECTRA = {
 }
 
 
+@on_both_backends
 @pytest.mark.parametrize("method", ["lanczos", "dense"])
 def test_hard_spectra(dtype, method, subtests):
     for name, values in SPECTRA.items():
@@ -46,12 +48,14 @@ def test_hard_spectra(dtype, method, subtests):
                     assert_eigenpairs(jd.eigh(a * scale, K, method=method), a * scale)
 
 
+@on_both_backends
 @pytest.mark.parametrize("seed", range(20))
 def test_no_start_drops_a_copy(seed):
     a = np.diag(SPECTRA["twelve copies"]).astype(np.float32)
     assert_eigenpairs(jd.eigh(a, K, method="lanczos", key=jax.random.key(seed)), a)
 
 
+@on_both_backends
 @given(
     st.lists(st.tuples(st.integers(-50, 50), st.integers(1, 20)), max_size=8), st.integers(0, 99)
 )
@@ -62,6 +66,7 @@ def test_any_multiplicities(clusters, seed):
     assert_eigenpairs(jd.eigh(a, K, method="lanczos"), a)
 
 
+@on_both_backends
 @pytest.mark.parametrize("method", ["lanczos", "dense"])
 @pytest.mark.parametrize("which", ["smallest", "magnitude"])
 def test_each_end(which, method):
@@ -89,12 +94,14 @@ def test_defaults_converge_where_krylov_cannot(x64):
     assert_eigenpairs(jax.jit(lambda a: jd.eigh(a, 3, which="smallest"))(a), a, "smallest")
 
 
+@on_both_backends
 @pytest.mark.parametrize(("n", "k"), [(1, 1), (3, None), (7, 7), (7, 1)])
 def test_edges_of_shape(n, k):
     a = hermitian(gaussian((n, n), np.float32))
     assert_eigenpairs(jd.eigh(a, k, method="lanczos"), a)
 
 
+@on_both_backends
 @pytest.mark.parametrize("n", [N, 600])
 def test_nearly_hermitian_stands_for_its_hermitian_part(n):
     a = hermitian(gaussian((n, n), np.float32))
@@ -106,6 +113,7 @@ def test_nearly_hermitian_stands_for_its_hermitian_part(n):
             jd.eigh(refused, K, method="lanczos")
 
 
+@on_both_backends
 @pytest.mark.parametrize(("n", "form"), [(201, np.asarray), (601, np.asarray), (601, csr_array)])
 def test_one_stored_triangle_is_refused_but_rounding_is_not(n, form):
     lower = (np.diag(np.arange(n) ** 2.0 + 20) - 10 * np.eye(n, k=-3)).astype(np.float32)
@@ -127,18 +135,20 @@ def test_signs_ignore_key_and_method():
         chex.assert_trees_all_close(found, expected, atol=2e-3)
 
 
+@on_both_backends
 class TestWarmStart:
     a = with_eigenvalues(np.arange(1, 401) ** -0.5, np.float32)
 
     def solve(self, a, **options):
-        return jd.eigh(a, 8, method="lanczos", **options)
+        return jd.eigh(a, 8, method="lanczos", **({"max_iter": 100} | options))
 
-    def test_small_change_takes_fewer_products(self):
-        change = hermitian(gaussian(self.a.shape, np.float32))
-        moved = self.a + 1e-3 * change * np.linalg.norm(self.a) / np.linalg.norm(change)
-        warm = self.solve(moved, init=self.solve(self.a))
-        assert_eigenpairs(warm, moved)
-        assert warm.info.matvecs < 0.8 * self.solve(moved).info.matvecs
+    def test_after_a_small_change_one_cycle_gets_further(self):
+        a, change = (hermitian(gaussian((400, 400), np.float32, seed)) for seed in (0, 1))
+        moved, start = a + 1e-3 * change, self.solve(a)
+        assert_eigenpairs(self.solve(moved, init=start), moved)
+        cold, warm = (self.solve(moved, init=x, max_iter=1, strict=False) for x in (None, start))
+        assert warm.info.matvecs <= cold.info.matvecs
+        assert warm.info.residuals.max() < 0.01 * cold.info.residuals.max()
 
     @pytest.mark.parametrize("margin", [1.001, 1.05, 10])
     @pytest.mark.parametrize("count", [1, 8])

@@ -11,6 +11,7 @@ from helpers import (
     finite_elements,
     gaussian,
     hermitian,
+    on_both_backends,
     orthonormal,
     pairing,
     with_eigenvalues,
@@ -20,11 +21,9 @@ from sklearn.datasets import load_wine
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import jaxdecomp as jd
-from jaxdecomp._solvers.krylov import Krylov
-from jaxdecomp._solvers.preconditioned import Preconditioned
 
 N = 60
-ITERATIVE = Krylov(8, 8, 16, Preconditioned(), audited=False)
+ITERATIVE = "lanczos"
 
 
 def assert_modes(result, a, b, expected, scale=None):
@@ -85,6 +84,7 @@ def test_any_mix_of_inputs(x64):
         jd.eigh(np.stack([a] * 3), b=np.stack([b] * 2))
 
 
+@on_both_backends
 def test_an_ill_conditioned_b_costs_the_low_modes_nothing():
     a = with_eigenvalues(np.linspace(1, 2, N), np.float32)
     b = with_eigenvalues(np.logspace(0, -5, N), np.float32, 1)
@@ -92,6 +92,7 @@ def test_an_ill_conditioned_b_costs_the_low_modes_nothing():
     assert_modes(jd.eigh(a, 4, b=b, which="smallest"), a, b, exact)
 
 
+@on_both_backends
 def test_discriminants_of_features_in_their_own_units():
     x, y = load_wine(return_X_y=True)
     within = x - np.stack([x[y == label].mean(axis=0) for label in range(3)])[y]

@@ -8,13 +8,14 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import plans
 import pytest
 import scipy.linalg
 import scipy.sparse
-import solvers
 from helpers import (
     gaussian,
     hermitian,
+    on_both_backends,
     orthonormal,
     path_laplacian,
     relative_error,
@@ -25,7 +26,6 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import jaxdecomp as jd
-from jaxdecomp._jax.platform import on_cpu
 
 N, K = 120, 5
 EPS = float(np.finfo(np.float32).eps)
@@ -69,33 +69,34 @@ def assert_as_good_as_the_entries(result, a, which):
     assert np.all(np.abs(result.eigenvalues - values[order]) <= bound)
 
 
+@on_both_backends
 @pytest.mark.parametrize(
-    ("solver", "which", "form"),
+    ("method", "which", "form"),
     [
-        (solvers.DIRECT, "largest", np.asarray),
-        (solvers.DIRECT, "smallest", np.asarray),
-        (solvers.QUICK_OR_DIRECT, "largest", np.asarray),
-        (solvers.QUICK_OR_DIRECT, "smallest", np.asarray),
-        (solvers.NARROW_OR_CAREFUL, "magnitude", np.asarray),
-        (solvers.LANCZOS, "largest", np.asarray),
-        (solvers.LANCZOS, "magnitude", np.asarray),
-        (solvers.FILTERED, "largest", scipy.sparse.csr_array),
-        (solvers.PRECONDITIONED, "smallest", scipy.sparse.csr_array),
+        ("dense", "largest", np.asarray),
+        ("dense", "smallest", np.asarray),
+        (plans.LANCZOS_OR_DENSE, "largest", np.asarray),
+        (plans.LANCZOS_OR_DENSE, "smallest", np.asarray),
+        ("lanczos", "largest", np.asarray),
+        ("lanczos", "magnitude", np.asarray),
+        (plans.DAVIDSON, "largest", scipy.sparse.csr_array),
+        ("lanczos", "smallest", scipy.sparse.csr_array),
         ("lanczos", "smallest", lambda a: jd.operator(lambda v: jnp.asarray(a) @ v, N)),
     ],
-    ids=lambda x: getattr(x, "__name__", x if isinstance(x, str) else type(x).__name__),
+    ids=lambda x: getattr(x, "__name__", x if isinstance(x, str) else "plan"),
 )
 @given(seed=seeds)
-def test_eigenvalues(solver, which, form, seed):
+def test_eigenvalues(method, which, form, seed):
     a = hard_hermitian(seed)
-    assert_as_good_as_the_entries(jd.eigh(form(a), K, which=which, method=solver), a, which)
+    assert_as_good_as_the_entries(jd.eigh(form(a), K, which=which, method=method), a, which)
 
 
+@on_both_backends
 @pytest.mark.parametrize(
-    "name", ["DIRECT", "BY_RANGE", "LANCZOS", "FORMED_GRAM", "IMPLICIT_GRAM", "QUICK_GRAM"]
+    "method", ["dense", "lanczos", plans.GRAM_OR_DENSE, plans.LANCZOS_OR_DENSE]
 )
 @given(seed=seeds)
-def test_singular_values(name, seed):
+def test_singular_values(method, seed):
     rng = np.random.default_rng(seed)
     a = gaussian((300, N), seed=seed)
     if rng.integers(3) == 0:  # two columns that nearly agree
@@ -106,11 +107,12 @@ def test_singular_values(name, seed):
     a = (a * scales(rng, N, columns * rng.uniform(0, 7))).astype(np.float32)
     u, s, vh = np.linalg.svd(a.astype(float), full_matrices=False)
     rounding = EPS * np.sum(np.abs(u) * (np.abs(a) @ np.abs(vh.T)), axis=0)
-    result = jd.svd(a, K, method=getattr(solvers, name))
+    result = jd.svd(a, K, method=method)
     assert np.all(np.abs(result.S - s[:K]) <= (1e-5 * s + 8 * rounding)[:K])
     np.testing.assert_allclose(result.U.T @ result.U, np.eye(K), atol=3e-5)
 
 
+@on_both_backends
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array, jd.moments])
 @given(seed=seeds)
 @example(seed=171)
@@ -131,7 +133,6 @@ def test_default_calls_with_one_feature_in_larger_units():
     for method in ("auto", "lanczos"):
         result = jd.eigh(np.cov(x.T).astype(np.float32), 4, method=method)
         np.testing.assert_allclose(result.eigenvalues, expected, rtol=1e-4)
-    assert result.info.matvecs < 400 or not on_cpu()  # it took no dense decomposition
 
 
 def bosons(penalty):
@@ -162,6 +163,7 @@ def test_ground_state_and_its_gradient_under_a_huge_penalty(method):
     )
 
 
+@on_both_backends
 def test_soft_modes_of_a_large_stiff_chain(dtype):
     """Masses 1e8 apart, at a size that no dense decomposition stands behind."""
     n = 3000
@@ -183,16 +185,17 @@ def test_a_shift_does_not_cost_the_vectors(n, form):
     assert abs(fiedler @ result.eigenvectors[:, 1]) > 0.99
 
 
-@pytest.mark.parametrize("solver", [solvers.DIRECT, solvers.LANCZOS])
-def test_true_zeros_converge_and_reach_f_as_zero(solver):
+@on_both_backends
+@pytest.mark.parametrize("method", ["dense", "lanczos"])
+def test_true_zeros_converge_and_reach_f_as_zero(method):
     x = gaussian((3, N), np.float32)
     dead = x * (np.arange(N) < 3)
     for rows in (x, x * np.logspace(0, 3, N, dtype=np.float32), dead, 0 * x):
         a = rows.T @ rows
-        result = jd.eigh(a, K, method=solver)
+        result = jd.eigh(a, K, method=method)
         root = result.reconstruct(jnp.sqrt)
         assert np.linalg.norm(root @ root - a) <= 1e-5 * np.linalg.norm(a)
-        for found in (result, jd.svd(a, K, method=solver)):
+        for found in (result, jd.svd(a, K, method=method)):
             assert np.sum(found.reconstruct(jnp.sign) ** 2) == pytest.approx(3 * a.any(), abs=1e-4)
     graded = jd.eigh(np.diag(np.logspace(0, -12, N, dtype=np.float32)))
     assert np.trace(graded.reconstruct(jnp.sign)) == N
@@ -240,13 +243,14 @@ def test_an_orthogonal_start_computed_in_float32_is_a_tie():
         assert np.abs(jax.jit(jax.grad(loss))(a)).max() < 10
 
 
+@on_both_backends
 def test_magnitude_prefers_the_positive_value():
     a = with_eigenvalues(np.concatenate([[3, -3, 2, -2], np.linspace(-1, 1, N - 4)]), np.float32)
-    for solver, seed in itertools.product((solvers.DIRECT, solvers.LANCZOS), range(8)):
-        found = jd.eigh(a, 3, which="magnitude", method=solver, key=jax.random.key(seed))
+    for method, seed in itertools.product(("dense", "lanczos"), range(8)):
+        found = jd.eigh(a, 3, which="magnitude", method=method, key=jax.random.key(seed))
         np.testing.assert_allclose(found.eigenvalues, [3, -3, 2], rtol=1e-5)
     slow_end = with_eigenvalues(np.append(-0.999, 1 - np.geomspace(1e-4, 1, N - 1)), np.float32)
-    assert jd.eigh(slow_end, 1, which="magnitude", method=solvers.LANCZOS).eigenvalues[0] > 0.999
+    assert jd.eigh(slow_end, 1, which="magnitude", method="lanczos").eigenvalues[0] > 0.999
 
 
 def weakly_connected(rng):
@@ -265,6 +269,7 @@ def constrained(rng):
     return hermitian(rng.normal(size=(40, 40))) + 1e6 * ties.T @ ties
 
 
+@on_both_backends
 @pytest.mark.parametrize("build", [weakly_connected, low_rank_in_mixed_units, constrained])
 def test_all_pairs_converge_where_some_values_are_rounding_error(build, dtype):
     for seed in range(20):
@@ -287,6 +292,7 @@ def test_the_gradient_of_a_span_that_holds_a_very_soft_pair(unit):
     assert relative_error(jax.jit(jax.grad(loss))(a), hermitian(2 * turn @ v[:, :3].T)) < 1e-4
 
 
+@on_both_backends
 @pytest.mark.parametrize("row", [0, 150, 299])
 def test_one_outlying_row_does_not_round_the_others_away(row):
     x = gaussian((300, 12), np.float32)

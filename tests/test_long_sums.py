@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import scipy.sparse
-from helpers import assert_triplets, gaussian
+from helpers import assert_triplets, gaussian, on_both_backends
 
 import jaxdecomp as jd
 
@@ -11,6 +11,7 @@ N = 100_000
 PRESENT = np.random.default_rng(0).random((N, 3)) < [0.9, 0.5, 0.3]
 
 
+@on_both_backends
 @pytest.mark.parametrize("method", ["auto", "dense"])
 def test_svd_of_a_few_long_columns(method):
     for a in (PRESENT, PRESENT[:, [0, 1, 1]], np.full((N, 3), 0.1)):
@@ -19,6 +20,7 @@ def test_svd_of_a_few_long_columns(method):
         assert_triplets(jd.svd(a.T, method=method), a.T)
 
 
+@on_both_backends
 def test_pca_with_one_outlier():
     x = gaussian((N, 3), np.float32)
     x[5, 2] = 1e4
@@ -26,6 +28,7 @@ def test_pca_with_one_outlier():
     np.testing.assert_allclose(jd.pca(x).explained_variance, expected, rtol=1e-5)
 
 
+@on_both_backends
 def test_sparse_statistics_of_a_nearly_full_column():
     x = (PRESENT * [0.1, 0.7, 1.3]).astype(np.float32)
     x[:, 2] = 1e4 + gaussian(N)

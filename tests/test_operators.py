@@ -16,6 +16,7 @@ from helpers import (
     equations,
     gaussian,
     hermitian,
+    on_both_backends,
     relative_error,
     with_eigenvalues,
 )
@@ -121,6 +122,7 @@ def test_matvec_runs_at_the_highest_precision():
     assert products and all(e.params["precision"] is not None for e in products)
 
 
+@on_both_backends
 def test_bfloat16_operator_converges_to_its_noise():
     a = jnp.asarray(with_eigenvalues(0.8 ** np.arange(300)), jnp.bfloat16)
     result = jd.eigh(jd.operator(lambda v: a @ v, a[0]), 3)
@@ -128,6 +130,7 @@ def test_bfloat16_operator_converges_to_its_noise():
     np.testing.assert_allclose(result.eigenvalues, 0.8 ** np.arange(3), atol=0.01)
 
 
+@on_both_backends
 @pytest.mark.parametrize(
     ("matvec", "words"),
     [

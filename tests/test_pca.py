@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-from helpers import gaussian, member, relative_error, with_singular_values
+from helpers import gaussian, member, on_both_backends, relative_error, with_singular_values
 from jax.experimental.sparse import BCOO
 from sklearn import datasets, decomposition
 
@@ -44,6 +44,7 @@ def test_matches_scikit_learn(load):
         assert relative_error(model.transform(data), reference.transform(x)) < 1e-4
 
 
+@on_both_backends
 @every_form
 def test_large_mean_and_extreme_scale(form):
     shifted = X + np.float32(1e4)
@@ -75,6 +76,7 @@ def test_int32_on_the_device_keeps_its_digits():
     np.testing.assert_allclose(model.explained_variance, variances(counts), 1e-5)
 
 
+@on_both_backends
 @every_form
 def test_constant_columns(form):
     x = X.copy()
@@ -90,6 +92,7 @@ def test_constant_columns(form):
         assert not constant.explained_variance.any() and not constant.explained_variance_ratio.any()
 
 
+@on_both_backends
 @every_form
 def test_whitening_gives_null_directions_zero_scores(form):
     for offset in (0, 1e3):
@@ -152,6 +155,7 @@ def test_reconstruction_error_is_the_sum_of_dropped_eigenvalues(shape):
     assert np.linalg.norm(returned - x) ** 2 == pytest.approx(dropped, rel=1e-4)
 
 
+@on_both_backends
 def test_large_sparse_data_with_duplicates_is_centred_implicitly():
     rng = np.random.default_rng(0)
     indices = (rng.random((6000, 2)) ** [1, 3] * [500, 300]).astype(np.int32)

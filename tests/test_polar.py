@@ -5,13 +5,21 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.linalg
-from helpers import central_difference, gaussian, orthonormal, relative_error, with_singular_values
+from helpers import (
+    central_difference,
+    gaussian,
+    on_both_backends,
+    orthonormal,
+    relative_error,
+    with_singular_values,
+)
 from jax.test_util import check_grads
 from scipy.spatial.transform import Rotation
 
 import jaxdecomp as jd
 
 
+@on_both_backends
 @pytest.mark.parametrize("shape", [(60, 20), (20, 20), (3, 7)])
 def test_matches_scipy_and_is_zero_along_null_directions(shape, dtype):
     n, eps = min(shape), np.finfo(dtype).eps

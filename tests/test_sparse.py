@@ -13,6 +13,7 @@ from helpers import (
     assert_triplets,
     gaussian,
     member,
+    on_both_backends,
     path_laplacian,
     relative_error,
 )
@@ -23,7 +24,6 @@ from jax.experimental.sparse import BCOO, BCSR
 import jaxdecomp as jd
 from jaxdecomp._jax.transforms import compiled
 from jaxdecomp._operators.convert import as_operator
-from jaxdecomp._operators.locality import renumbered
 
 
 def grid_laplacian(*sides):
@@ -46,11 +46,10 @@ def test_smallest_of_grid_laplacians(dtype, sides):
     np.testing.assert_allclose(values, expected[:18], rtol=1e-5, atol=50 * np.finfo(dtype).eps)
 
 
-def test_a_shuffled_grid_is_renumbered_and_the_answer_is_not():
+def test_a_shuffled_grid_with_three_loose_nodes():
     laplacian, expected = grid_laplacian(27, 26, 25)
     shuffle = np.random.default_rng(0).permutation(len(expected))
     a = scipy.sparse.block_diag([laplacian.tocsr()[shuffle][:, shuffle], np.eye(3)])
-    assert renumbered(a, None)[2] is not None and renumbered(laplacian, None)[2] is None
     result = jd.eigh(a, 4, which="smallest")
     values, vectors = jax.device_get(tuple(result))
     np.testing.assert_allclose(values, expected[:4], atol=1e-5)
@@ -63,7 +62,7 @@ def test_a_shuffled_grid_is_renumbered_and_the_answer_is_not():
 
 
 @pytest.mark.slow
-def test_filter_copes_with_an_outlier_and_with_a_large_tie():
+def test_an_outlier_and_a_large_tie():
     impurity = path_laplacian(1200) + scipy.sparse.diags_array(10.0 * (np.arange(1200) == 400))
     assert_eigenpairs(jd.eigh(impurity, 6, max_iter=20), impurity.toarray())
     for value, top_of_rest in itertools.product((0.9999, 0.999), (0, 0.9, 0.999)):
@@ -78,11 +77,13 @@ def test_a_value_just_beyond_a_huge_tie_is_found():
         np.testing.assert_allclose(jd.eigh(a, 3).eigenvalues, [1.001, 1, 1], rtol=1e-5)
 
 
+@on_both_backends
 def test_null_space_larger_than_the_basis():
     laplacian = scipy.sparse.block_diag([path_laplacian(20)] * 60).astype(np.float32)
     assert_eigenpairs(jd.eigh(laplacian, 4, which="smallest"), laplacian.toarray(), "smallest")
 
 
+@on_both_backends
 @pytest.mark.parametrize("which", ["smallest", "largest"])
 def test_laplacian_with_hubs(which):
     rng = np.random.default_rng(0)
@@ -134,6 +135,7 @@ def test_jax_formats_and_batches():
     chex.assert_trees_all_close(mapped, result.S, jd.svd(BCOO.fromdense(dense), 3).S, rtol=1e-5)
 
 
+@on_both_backends
 def test_no_stored_entries():
     assert_triplets(jd.svd(scipy.sparse.csr_array((9, 7), dtype=np.float32), 2), np.zeros((9, 7)))
 

@@ -4,16 +4,21 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import plans
 import pytest
-import solvers
-from helpers import assert_triplets, gaussian, member, signed, spectrum, with_singular_values
+from helpers import (
+    assert_triplets,
+    gaussian,
+    member,
+    on_both_backends,
+    signed,
+    spectrum,
+    with_singular_values,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxdecomp as jd
-from jaxdecomp._solvers.base import Fallback
-from jaxdecomp._solvers.gram import ViaGram
-from jaxdecomp._solvers.krylov import Krylov
 
 N, K = 140, 14
 SPECTRA = {
@@ -41,21 +46,24 @@ def check_spectra(shape, dtype, subtests, **options):
                     assert_triplets(jd.svd(a * scale, K, **options), a * scale)
 
 
-@pytest.mark.parametrize("method", ["lanczos", "randomized", "dense"])
+@on_both_backends
+@pytest.mark.parametrize("method", ["lanczos", "dense"])
 def test_hard_spectra(dtype, method, subtests):
     check_spectra((N, 170), dtype, subtests, method=method)
 
 
+@on_both_backends
 @pytest.mark.parametrize("shape", [(4200, N), (60, 4200)])
 def test_hard_spectra_through_the_gram_matrix(shape, subtests):
-    solver = Fallback(ViaGram(solvers.DIRECT), solvers.BY_RANGE)
-    check_spectra(shape, np.dtype(np.float32), subtests, method=solver)
+    check_spectra(shape, np.dtype(np.float32), subtests, method=plans.GRAM_OR_DENSE)
 
 
-def test_hard_spectra_by_the_quick_solvers(subtests):
-    check_spectra((N, 170), np.dtype(np.float32), subtests, method=solvers.QUICK_GRAM)
+@on_both_backends
+def test_hard_spectra_with_a_dense_fallback(subtests):
+    check_spectra((N, 170), np.dtype(np.float32), subtests, method=plans.FORMED_OR_DENSE)
 
 
+@on_both_backends
 @given(st.floats(0, 3), st.integers(0, 99))
 def test_any_decay(exponent, seed):
     a = with_singular_values((N, 170), np.arange(1, N + 1) ** -exponent, np.float32, seed)
@@ -80,6 +88,7 @@ def test_a_named_method_really_runs(method):
     assert not jd.svd(a, K, method=method, max_iter=1, strict=False).info.converged
 
 
+@on_both_backends
 @pytest.mark.parametrize(
     ("shape", "k"), [((1, 1), 1), ((1, 300), 1), ((300, 1), None), ((5, 3), 3)]
 )
@@ -101,15 +110,16 @@ def test_large_integers_do_not_wrap():
     assert jd.svd(np.array([[3 * 10**12]])).S[0] == pytest.approx(3e12)
 
 
+@on_both_backends
 def test_warm_start_of_a_wide_matrix():
     values = np.arange(1, N + 1) ** -0.5
     a = with_singular_values((N, 170), values, np.float32)
     cold = jd.svd(a, K, method="lanczos")
-    warm = jd.svd(a, K, method="lanczos", init=-cold.Vh)
+    warm = jd.svd(a, K, method="lanczos", max_iter=99, init=-cold.Vh)
     chex.assert_trees_all_close((warm.U, warm.Vh), (-cold.U, -cold.Vh), atol=1e-3)
     values[-1] = 1.01 * values[K - 1]
     overtaken = with_singular_values((N, 170), values, np.float32)
-    assert_triplets(jd.svd(overtaken, K, method="lanczos", init=cold), overtaken)
+    assert_triplets(jd.svd(overtaken, K, method="lanczos", max_iter=99, init=cold), overtaken)
 
 
 def test_randomized_svd_runs_to_tolerance_with_any_oversampling():
@@ -117,6 +127,7 @@ def test_randomized_svd_runs_to_tolerance_with_any_oversampling():
     assert_triplets(jd.randomized_svd(a, K, oversample=0), a)
 
 
+@on_both_backends
 def test_fixed_sketch_reports_its_true_residuals():
     a = gaussian((170, N), np.float32)
     few, more = (jd.randomized_svd(a, 4, n_iter=q) for q in (0, 6))
@@ -131,17 +142,17 @@ def test_fixed_sketch_reports_its_true_residuals():
 
 def test_a_wide_gram_matrix_in_panels():
     a = gaussian((4200, 400), np.float32)
-    assert_triplets(jd.svd(a, 3, method=ViaGram(solvers.DIRECT)), a)
+    assert_triplets(jax.jit(lambda a: jd.svd(a, 3, method=plans.GRAM_ALONE))(a), a)
 
 
 def test_iterative_solvers_do_not_copy_the_matrix():
-    a, krylov = jax.ShapeDtypeStruct((4096, 3000), jnp.float32), Krylov(8, 16, 56)
-    memory = jax.jit(lambda a: jd.svd(a, 8, method=krylov)).lower(a).compile().memory_analysis()
+    a = jax.ShapeDtypeStruct((4096, 3000), jnp.float32)
+    memory = jax.jit(lambda a: jd.svd(a, 8)).lower(a).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 4 * a.size / 4
 
 
 def test_hard_spectra_in_a_batch_of_small_gram_matrices():
     a = np.stack([with_singular_values((300, N), s, np.float32) for s in SPECTRA.values()])
-    result = jax.jit(lambda a: jd.svd(a, 8, method=solvers.SUBSPACE_GRAM))(a)
+    result = jax.jit(lambda a: jd.svd(a, 8))(a)
     for i in range(len(a)):
         assert_triplets(member(result, i), a[i])

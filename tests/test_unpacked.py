@@ -16,7 +16,6 @@ from helpers import (
     with_eigenvalues,
     with_singular_values,
 )
-from solvers import LANCZOS
 
 import jaxdecomp as jd
 
@@ -92,7 +91,7 @@ def test_matrix_functions_at_ties(problem, dtype):
 def test_truncation_by_an_iterative_solver_and_by_pca(dtype):
     values, weight = spectrum([2, 2, 2], 100), hermitian(gaussian((100, 100), wide_dtype(dtype), 1))
     a = with_eigenvalues(values, dtype)
-    found = gradient_of(from_eigh(lambda a: jd.eigh(a, 3, method=LANCZOS)))(a, weight)
+    found = gradient_of(from_eigh(lambda a: jd.eigh(a, 3, method="lanczos")))(a, weight)
     assert relative_error(found, slopes(exact_eigh(3), a, weight)) < bound(dtype)
 
     scores = orthonormal(400, 6)
@@ -198,10 +197,11 @@ def test_pairs_move_by_less_than_the_tolerance(problem, dtype):
         "svd": lambda a: jd.svd(a)[1::-1],
         "pencil": lambda a: jd.eigh(2 * a, b=2 * np.eye(N, dtype=dtype)),
     }[problem]
-    moving = jax.jit(lambda a: jax.vjp(lambda a: tuple(solve(a)), a)[0])
+    # Both under `jit`, since at a tie the host may pick other vectors.
+    plain, moving = jax.jit(solve), jax.jit(lambda a: jax.vjp(lambda a: tuple(solve(a)), a)[0])
     for values in (np.full(N, 7.0), spectrum(np.ones(32), N), 100 + spectrum([4] * 7, N)):
         for a in (np.diag(values).astype(dtype), with_eigenvalues(values, dtype)):
-            (w, v), (moved, turned) = solve(a), moving(a)
+            (w, v), (moved, turned) = plain(a), moving(a)
             size = np.minimum(values, np.ptp(values) or np.inf)
             assert np.all(np.abs(moved - w) <= np.maximum(tol * size, 3 * eps * values) + eps**2)
             assert np.all(np.diff(moved) <= 0)

@@ -4,13 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import solvers
 from helpers import assert_eigenpairs, assert_triplets, with_eigenvalues, with_singular_values
 
 import jaxdecomp as jd
 from jaxdecomp._jax.platform import pretending
-from jaxdecomp._solvers.base import Fallback
-from jaxdecomp._solvers.unbroken import Unbroken
+from jaxdecomp._linalg.full import full_eigh
 
 N = 100
 RANK = np.arange(1.0, N + 1)
@@ -37,44 +35,31 @@ def _errors_of_2000_eps():
         return with_errors
 
     jax.clear_caches()
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, pretending("gpu"):
         for name in ("eigh", "svd"):
             patch.setattr(jax.lax.linalg, name, spoiled(getattr(jax.lax.linalg, name)))
         yield
 
 
-@pytest.mark.parametrize(
-    ("platform", "solver", "k"),
-    [
-        ("cpu", solvers.DIRECT, N),
-        ("gpu", solvers.DIRECT, N),
-        ("gpu", Fallback(Unbroken(8, 16, 48, 10), solvers.LANCZOS), 8),
-    ],
-)
-def test_eigenpairs(platform, solver, k):
-    with pretending(platform):
-        solve = jax.jit(lambda a: jd.eigh(a, k, method=solver))
-        for values in [*SPECTRA, np.ones(N)] if platform == "gpu" else SPECTRA:
-            a = with_eigenvalues(values, np.float32)
-            assert_eigenpairs(solve(a), a)
+@pytest.mark.parametrize(("method", "k"), [("dense", N), ("lanczos", 8)])
+def test_eigenpairs(method, k):
+    solve = jax.jit(lambda a: jd.eigh(a, k, method=method))
+    for values in [*SPECTRA, np.ones(N)]:
+        a = with_eigenvalues(values, np.float32)
+        assert_eigenpairs(solve(a), a)
 
 
-@pytest.mark.parametrize(
-    ("platform", "method", "k"),
-    [("cpu", "auto", None), ("gpu", "auto", None), ("gpu", solvers.LANCZOS, 8)],
-)
-def test_triplets(platform, method, k):
-    with pretending(platform):
-        solve = jax.jit(lambda a: jd.svd(a, k, method=method))
-        for values in SPECTRA:
-            a = with_singular_values((160, N), values, np.float32)
-            assert_triplets(solve(a), a)
+@pytest.mark.parametrize(("method", "k"), [("auto", None), ("lanczos", 8)])
+def test_triplets(method, k):
+    solve = jax.jit(lambda a: jd.svd(a, k, method=method))
+    for values in SPECTRA:
+        a = with_singular_values((160, N), values, np.float32)
+        assert_triplets(solve(a), a)
 
 
 def test_the_errors_are_there_and_graded_values_survive_them(x64):
     a = with_eigenvalues(RANK**-0.5)
-    first_stage = solvers.DIRECT.without_fallbacks()
-    assert not jd.eigh(a, method=first_stage, tol=0, strict=False).info.converged
+    assert np.abs(full_eigh(a)[0] - RANK**-0.5).max() > 200 * np.finfo(float).eps
     units = np.where(RANK == 50, 1e9, 1)
     # The other values are those of the Schur complement.
     rest = np.delete(np.delete(a - np.outer(a[49], a[49]) / a[49, 49], 49, 0), 49, 1)

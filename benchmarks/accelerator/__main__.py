@@ -1,4 +1,4 @@
-"""Check accuracy, time the peers and measure the cost table on this machine's accelerator.
+"""Check accuracy and time the peers on this machine's accelerator.
 
 It needs no network and no install. On a CPU it rehearses an accelerator's plans.
 """
@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import report
-from benchmarks.accelerator import accuracy, costs, rows
+from benchmarks.accelerator import accuracy, rows
 from benchmarks.harness import ON_CPU, Outcome, Row, checked_first_call, say, seconds, time_peers
 from jaxdecomp._jax.platform import pretending
 
@@ -28,7 +28,6 @@ class Findings:
         self.passed: list[str] = []
         self.failed: list[str] = []
         self.outcomes: list[Outcome] = []
-        self.costs: dict[str, float] = {}
 
     def attempt(self, name: str, work: Callable[[], Any], last: bool = True) -> Any:
         """`work()`, or None if it fails. The step is over then, or if this is its `last` part."""
@@ -47,9 +46,6 @@ class Findings:
 
     def write(self) -> str:
         notes = [f"**Accuracy.** {len(self.passed)} of {len(accuracy.CASES)} hard cases passed."]
-        if self.costs:
-            fields = ", ".join(f"`{name}={value:.3g}`" for name, value in self.costs.items())
-            notes.append(f"**The cost table,** as measured: {fields}.")
         for heading, names in (("Failed", self.failed), ("Not reached", self.pending)):
             notes += [f"**{heading}:** {'; '.join(names)}."] * bool(names)
         notes.append("Programs were compiled side by side, which lengthens their first calls.")
@@ -85,9 +81,6 @@ def run(findings: Findings, cases: dict, workloads: dict, small: bool) -> None:
     for name, prepared in zip(workloads, ready, strict=True):
         if prepared:
             findings.attempt(name, partial(race, *prepared))
-    findings.attempt(
-        "costs", lambda: findings.costs.update(costs.measure(rows.DeviceDraw("", small)))
-    )
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -96,7 +89,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--page", type=Path, default=report.PAGE, help="the page to write to")
     parser.add_argument("--seconds", type=float, default=450, help="stop after this long")
     options = parser.parse_args(arguments)
-    findings = Findings(options.page, [*accuracy.CASES, *rows.WORKLOADS, "costs"])
+    findings = Findings(options.page, [*accuracy.CASES, *rows.WORKLOADS])
 
     def give_up() -> None:
         print(findings.write(), flush=True)

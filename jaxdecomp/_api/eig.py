@@ -14,20 +14,20 @@ from jaxdecomp._api.options import (
     square_operator,
     start_from_columns,
 )
-from jaxdecomp._failure import ConvergenceError, make_info
+from jaxdecomp._failure import ConvergenceError, enforce, make_info, worst_status
 from jaxdecomp._jax.rules import deferred, vanishing
-from jaxdecomp._jax.transforms import compiled, over_batch
-from jaxdecomp._kernels.general import refuse_tpu
-from jaxdecomp._kernels.products import column_norms, inner, matmul
+from jaxdecomp._jax.transforms import compiled, is_tracing, over_batch
+from jaxdecomp._linalg.general import refuse_tpu
+from jaxdecomp._linalg.products import column_norms, inner, matmul
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.outline import Outline
-from jaxdecomp._pipeline import run
 from jaxdecomp._problems.base import Settings, Target, Which
 from jaxdecomp._problems.general import General
 from jaxdecomp._results import EighResult, EigResult, SVDResult
-from jaxdecomp._solvers.base import Solver
-from jaxdecomp._solvers.choose import choose
+from jaxdecomp._solvers.direct_eig import DirectEig
+from jaxdecomp._solvers.plan_eig import Stages, choose_stages, solve_in_stages
 from jaxdecomp._solvers.sylvester import solve_sylvester
+from jaxdecomp._status import Status
 from jaxdecomp._subspace.oblique import diagonalized
 from jaxdecomp._subspace.signs import phases
 
@@ -69,7 +69,7 @@ def eig(
     refuse_tpu()
     operator = square_operator(a)
     check_choice("which", which, get_args(Which))
-    if not isinstance(method, Solver):
+    if not isinstance(method, tuple):
         check_choice("method", method, ("auto", "arnoldi", "dense"))
     if isinstance(init, SVDResult):
         raise TypeError("init must be a result of eig, or its eigenvectors")
@@ -78,11 +78,15 @@ def eig(
         Target(check_k(k, operator.shape), which),
         make_settings(operator, tol, max_iter, key),
     )
-    solver = choose(General, operator, target, method)
+    stages = method if isinstance(method, tuple) else choose_stages(operator, target.k, method)
+    solve = partial(_eig, operator, start, settings, target=target)
+    # On concrete values the fallbacks are compiled only if they turn out to be needed.
+    first = stages if is_tracing((operator, start, settings)) else stages[:1]
+    result = solve(stages=first)
+    if first != stages and worst_status(result.info.status)[0] == Status.NOT_CONVERGED:
+        result = solve(stages=stages)
     try:
-        return run(
-            partial(_eig, target=target), operator, start, settings, solver=solver, strict=strict
-        )
+        return enforce(result, strict)
     except ConvergenceError as error:
         worst = float(jnp.nanmax(error.result.conditions))
         if not worst > 1e3:
@@ -102,30 +106,30 @@ def _normalised(vectors: Array, reference: Array | None) -> Array:
 
 @compiled
 def _eig(
-    operator: Operator, columns: Any, settings: Settings, *, target: Target, solver: Solver
+    operator: Operator, columns: Any, settings: Settings, *, target: Target, stages: Stages
 ) -> EigResult:
     def member(operator: Operator, start: Array | None) -> EigResult:
-        problem = General.pose(operator, target, settings, start, solver.factors)
-        pairs, survey = deferred(solver.solve, problem), problem.survey
-        basis, core = problem.invariant(pairs, partial(solve_sylvester, solver))
+        problem = General.pose(operator, target, settings, start, isinstance(stages[0], DirectEig))
+        pairs, validation = deferred(partial(solve_in_stages, stages), problem), problem.validation
+        basis, core = problem.invariant(pairs, partial(solve_sylvester, stages))
         vectors, fixed = pairs.vectors
         values, turn = diagonalized(core, (pairs.values, inner(fixed, vectors)), pairs.errors)
         # The solver's own vectors keep their small entries, which the basis would round away.
         vectors = _normalised(vectors, start) + vanishing(_normalised(matmul(basis, turn), start))
         info = make_info(
-            survey.status,
+            validation.status,
             pairs.converged,
-            pairs.residuals * survey.scale,
-            pairs.matvecs + survey.matvecs,
+            pairs.residuals * validation.scale,
+            pairs.matvecs + validation.matvecs,
         )
         assert pairs.conditions is not None
         return EigResult(
-            values * survey.scale,
+            values * validation.scale,
             operator.unflatten(vectors, 1),
             pairs.conditions,
-            pairs.errors * survey.scale,
+            pairs.errors * validation.scale,
             basis,
-            core * survey.scale,
+            core * validation.scale,
             info,
         )
 

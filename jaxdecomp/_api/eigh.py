@@ -1,37 +1,36 @@
 """Eigenpairs of Hermitian matrices and operators."""
 
 import dataclasses
-from functools import partial
 from typing import Any, get_args
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxdecomp._api.options import (
     check_choice,
     check_k,
     check_method,
+    is_warm,
     make_settings,
     start_from_columns,
-    use_of,
 )
-from jaxdecomp._jax.transforms import compiled, over_batch
+from jaxdecomp._backend import constant, xp
+from jaxdecomp._failure import enforce
+from jaxdecomp._jax.dispatch import dispatched
+from jaxdecomp._jax.transforms import over_batch
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.congruent import congruent
 from jaxdecomp._operators.convert import as_operator
 from jaxdecomp._operators.function import operator as function_operator
-from jaxdecomp._operators.locality import Numbering, renumbered
 from jaxdecomp._operators.outline import Outline
-from jaxdecomp._pipeline import decompose, reads_entries, run
+from jaxdecomp._pipeline import decompose, reads_entries
 from jaxdecomp._problems.base import Settings, Target, Which
 from jaxdecomp._problems.hermitian import Hermitian
 from jaxdecomp._problems.pencil import Pencil
 from jaxdecomp._results import EighResult, SVDResult
-from jaxdecomp._solvers.base import Solver
-from jaxdecomp._solvers.choose import choose
+from jaxdecomp._solvers.plan import Plan, choose
 
 Operators = tuple[Any, ...]  # A, B and the preconditioner; the last two may be None
 
@@ -84,7 +83,6 @@ def eigh(
     >>> jd.eigh(a, 1, b=2 * jnp.eye(4)).eigenvalues.round().tolist()
     [4.0]
     """
-    a, b, numbering = (a, b, None) if preconditioner is not None else renumbered(a, b)
     operator, mass = as_operator(a), None if b is None else as_operator(b)
     if operator.shape[0] != operator.shape[1]:
         raise ValueError(f"eigh needs a square matrix, but got {operator.shape}; use svd")
@@ -93,17 +91,17 @@ def eigh(
     if isinstance(init, SVDResult):
         raise TypeError("init must be a result of eigh, or its eigenvectors")
     outline = Outline.of(operator).joined(mass, "b")
-    guide = _as_preconditioner(preconditioner, _with_structure(operator, mass), outline.dtype)
-    outline = outline.fitting(guide, "preconditioner")
+    inverse = _as_preconditioner(preconditioner, _with_structure(operator, mass), outline.dtype)
+    outline = outline.fitting(inverse, "preconditioner")
     start = init.eigenvectors if isinstance(init, EighResult) else init
     target = Target(check_k(k, operator.shape), which)
     settings = make_settings(operator, tol, max_iter, key, outline.dtype)
-    kind, use = Hermitian if mass is None else Pencil, use_of(init, max_iter, strict)
-    solver = choose(kind, outline, target, method, start=use, guided=guide is not None)
-    program = partial(_eigh, target=target, outline=outline)
-    return run(
-        program, (operator, mass, guide), numbering, start, settings, solver=solver, strict=strict
+    kind, warm = Hermitian if mass is None else Pencil, is_warm(init, max_iter, strict)
+    plan = choose(kind, outline, target, method, warm=warm, preconditioned=inverse is not None)
+    found = _eigh(
+        (operator, mass, inverse), start, settings, target=target, outline=outline, plan=plan
     )
+    return enforce(found, strict)
 
 
 def _with_structure(operator: Operator, mass: Operator | None) -> Operator:
@@ -120,41 +118,38 @@ def _as_preconditioner(given: Any, model: Operator, dtype: np.dtype) -> Operator
             lambda x: jax.tree.map(lambda x: x[..., 0], model.unflatten(x, 1)), column
         )
         given = function_operator(given, like)
-    guide = as_operator(given)
-    if guide.dtype.kind == "c" != dtype.kind:
+    inverse = as_operator(given)
+    if inverse.dtype.kind == "c" != dtype.kind:
         raise TypeError(
             "the preconditioner is complex, so the matrix must have a complex dtype too"
         )
-    return guide
+    return inverse
 
 
-@compiled
+@dispatched
 def _eigh(
     operators: Operators,
-    numbering: Numbering | None,
     columns: Any,
     settings: Settings,
     *,
     target: Target,
     outline: Outline,
-    solver: Solver,
+    plan: Plan,
 ) -> EighResult:
     def member(batched: Operators, start: Array | None) -> EighResult:
-        a, b, guide = (own or shared for own, shared in zip(batched, operators, strict=True))
-        guess = start if start is None or numbering is None else start[numbering.nodes]
-        guide, by_entries = lax.stop_gradient(guide), reads_entries(outline, solver, hermitian=True)
+        a, b, inverse = (own or shared for own, shared in zip(batched, operators, strict=True))
+        inverse, by_entries = constant(inverse), reads_entries(outline, plan, hermitian=True)
         problem: Hermitian
         if b is not None:
-            problem = Pencil.of((a, b, guide), target, settings, guess, by_entries, solver.factors)
+            problem = Pencil.of(
+                (a, b, inverse), target, settings, start, by_entries, plan.first != "davidson"
+            )
         else:
-            problem = Hermitian.pose(a, target, settings, guess, by_entries)
-            if guide is not None:
-                guide = congruent(guide, jnp.ones(a.shape[0], settings.tol.dtype), a.dtype)
-                problem = dataclasses.replace(problem, preconditioner=guide.prepared(False))
-        subspace, info = decompose(problem, solver)
-        if numbering is not None:
-            subspace = subspace._replace(bases=(subspace.bases[0][numbering.places],))
-        return EighResult.of(subspace, info, model, start)
+            problem = Hermitian.pose(a, target, settings, start, by_entries)
+            if inverse is not None:
+                inverse = congruent(inverse, xp.ones(a.shape[0], settings.tol.dtype), a.dtype)
+                problem = dataclasses.replace(problem, preconditioner=inverse.prepared(False))
+        return EighResult.of(*decompose(problem, plan), model, start)
 
     model = _with_structure(*operators[:2])
     start = start_from_columns(model, columns, target.k, outline)

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxdecomp._api.options import check_count, make_settings, square_operator
-from jaxdecomp._jax.control import when
+from jaxdecomp._backend import when
 from jaxdecomp._jax.program import Program
 from jaxdecomp._jax.rules import deferred
 from jaxdecomp._jax.transforms import compiled, over_batch
@@ -26,7 +26,6 @@ from jaxdecomp._quadrature.nodes import Heights
 from jaxdecomp._quadrature.plan import MAX_STEPS, Rule, elementwise, may_fall_back, memory_for, run
 from jaxdecomp._quadrature.recurrence import Memory, Recurrence, Run
 from jaxdecomp._rounding import is_steep
-from jaxdecomp._solvers.direct import Direct
 from jaxdecomp._status import Status, fault, first_fault
 
 _MOST_STEPS = 8192
@@ -110,14 +109,14 @@ def _funm(
             jnp.promote_types(operator.dtype, jnp.complex64 if is_complex else jnp.float32)
         )
         if memory is None:
-            whole = Spectrum(
-                operator, heights, settings, Direct() if fallback else Direct().without_fallbacks()
-            )
+            whole = Spectrum(operator, heights, settings)
             return whole.times(block), first_fault(bad, whole.status)
         problem = Hermitian.pose(operator, Target(0), settings, None, by_entries=False)
-        status = first_fault(problem.survey.status, bad)
-        problem = dataclasses.replace(problem, survey=problem.survey._replace(status=status))
-        heights = Heights(f, problem.shift, problem.survey.scale)
+        status = first_fault(problem.validation.status, bad)
+        problem = dataclasses.replace(
+            problem, validation=problem.validation._replace(status=status)
+        )
+        heights = Heights(f, problem.shift, problem.validation.scale)
         recurrence = Recurrence(
             widened(problem.operator.prepared(), block.dtype), problem.flat_rounding().eps, memory
         )
@@ -144,7 +143,7 @@ def _solve(
     softest = problem.softest_row(problem.usable & jnp.any(coarse))
     unmet = (found.excess > 1) | (coarse & is_steep(found.felt, softest))
     status = first_fault(
-        problem.survey.status,
+        problem.validation.status,
         fault(jnp.any(found.undefined), Status.OUT_OF_DOMAIN),
         fault(jnp.any(unmet & (run.lengths > 0)) | jnp.any(jnp.isnan(value)), Status.NOT_CONVERGED),
     )

@@ -5,20 +5,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxdecomp._backend import constant, xp
 from jaxdecomp._jax.transforms import is_traced, place_of
-from jaxdecomp._kernels.scaling import power_of_two, reciprocal
+from jaxdecomp._linalg.scaling import power_of_two, reciprocal
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.convert import as_operator
 from jaxdecomp._operators.outline import Outline
 from jaxdecomp._problems.base import Settings
 from jaxdecomp._rounding import default_tol
-from jaxdecomp._solvers.base import Solver
-from jaxdecomp._solvers.plans import Start
+from jaxdecomp._solvers.plan import Plan
 
 DEFAULT_MAX_ITER = 1000
 
@@ -31,7 +30,7 @@ def make_settings(
     dtype: DTypeLike | None = None,
 ) -> Settings:
     check_share("tol", tol)
-    if max_iter is not None and not _is_scalar(max_iter, jnp.integer, lambda x: x >= 1):
+    if max_iter is not None and not _is_scalar(max_iter, xp.integer, lambda x: x >= 1):
         raise ValueError(f"max_iter must be a positive integer or None, but got {max_iter!r}")
     if isinstance(max_iter, int):
         max_iter = min(max_iter, 2**31 - 1)
@@ -44,7 +43,7 @@ def make_settings(
 
 
 def check_share(name: str, value: Any) -> None:
-    if value is not None and not _is_scalar(value, jnp.floating, lambda x: 0 <= x < 1):
+    if value is not None and not _is_scalar(value, xp.floating, lambda x: 0 <= x < 1):
         raise ValueError(f"{name} must be a number from 0 to below 1, or None, but got {value!r}")
 
 
@@ -54,7 +53,7 @@ def _is_scalar(value: Any, kind: type, in_range: Any) -> bool:
     if not isinstance(value, numbers.Real | np.ndarray | Array) or np.ndim(value) != 0:  # type: ignore[arg-type]
         return False
     dtype = value.dtype if hasattr(value, "dtype") else np.asarray(value).dtype
-    right_kind = jnp.issubdtype(dtype, kind) or jnp.issubdtype(dtype, jnp.integer)
+    right_kind = xp.issubdtype(dtype, kind) or xp.issubdtype(dtype, xp.integer)
     return right_kind and (is_traced(value) or bool(in_range(jax.device_get(value))))
 
 
@@ -63,23 +62,28 @@ def _key_words(key: Array | None) -> Any:
     if key is None:
         return 0, 0
     is_array = isinstance(key, Array | np.ndarray)
-    if is_array and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+    if is_array and xp.issubdtype(key.dtype, jax.dtypes.prng_key):
         key = jax.random.key_data(key)
     if not is_array or key.dtype != np.uint32 or key.ndim != 1:
         raise TypeError("key must be None or a single JAX PRNG key, such as jax.random.key(0)")
     return key
 
 
-def use_of(init: Any, max_iter: ArrayLike | None, strict: bool | Array) -> Start:
+def is_warm(init: Any, max_iter: ArrayLike | None, strict: bool | Array) -> bool:
+    """Whether `init` is the start, and does not only set the signs.
+
+    Proving that no value has overtaken it costs as much as a quick solve from nothing. So it is
+    used only where the caller limits the work.
+    """
     capped = max_iter is not None and (is_traced(max_iter) or int(max_iter) < DEFAULT_MAX_ITER)  # type: ignore[arg-type]
-    return None if init is None else "relied on" if capped or strict is not True else "offered"
+    return init is not None and (capped or strict is not True)
 
 
 def check_count(name: str, value: Any, lowest: int, highest: int | None = None) -> int:
     """`value` as a Python integer in the given range."""
     if is_traced(value):
         raise TypeError(f"{name} sets a shape, so it must be static: use static_argnames in jit")
-    if not _is_scalar(value, jnp.integer, lambda _: True):
+    if not _is_scalar(value, xp.integer, lambda _: True):
         raise TypeError(f"{name} must be an integer, but got {value!r}")
     if value < lowest or (highest is not None and value > highest):
         bounds = f"at least {lowest}" if highest is None else f"from {lowest} to {highest}"
@@ -107,7 +111,7 @@ def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
 
 def check_method(method: Any, hermitian: bool = False) -> None:
     names = ("auto", *(() if hermitian else ("randomized",)), "lanczos", "dense")
-    if not isinstance(method, Solver):
+    if not isinstance(method, Plan):
         check_choice("method", method, names)
 
 
@@ -119,7 +123,7 @@ def start_from_columns(
         return None
     length = operator.shape[1]
     if sum(map(np.size, jax.tree.leaves(columns))) == length:
-        columns = jax.tree.map(lambda x: jnp.reshape(x, (-1, 1)), columns)
+        columns = jax.tree.map(lambda x: xp.reshape(x, (-1, 1)), columns)
     vectors = operator.flatten(columns, 1)
     outline = outline or Outline.of(operator)
     return _unit_columns(vectors, outline.batch_shape, length, k, outline.dtype)
@@ -130,9 +134,13 @@ def start_from_rows(operator: Operator, rows: Any, k: int) -> Array | None:
     if rows is None:
         return None
     if sum(map(np.size, jax.tree.leaves(rows))) != operator.shape[1]:
-        axis = -2 if isinstance(rows, Array) and rows.shape[-1:] == operator.shape[1:] else 0
-        rows = jax.tree.map(lambda x: jnp.moveaxis(jnp.atleast_2d(x), axis, -1), rows)
-    return start_from_columns(operator, jax.tree.map(jnp.conj, rows), k)
+        axis = (
+            -2
+            if isinstance(rows, Array | np.ndarray) and rows.shape[-1:] == operator.shape[1:]
+            else 0
+        )
+        rows = jax.tree.map(lambda x: xp.moveaxis(xp.atleast_2d(x), axis, -1), rows)
+    return start_from_columns(operator, jax.tree.map(xp.conj, rows), k)
 
 
 def _unit_columns(
@@ -148,12 +156,12 @@ def _unit_columns(
             f"init must hold vectors of length {length} for batch shape {batch_shape}, as a result "
             "of the same call on a matrix of this shape does"
         )
-    vectors = lax.stop_gradient(vectors[..., :k])
-    if not jnp.issubdtype(dtype, jnp.complexfloating):
+    vectors = constant(vectors[..., :k])
+    if not xp.issubdtype(dtype, xp.complexfloating):
         vectors = vectors.real
     vectors = vectors.astype(dtype)
-    vectors = jnp.where(jnp.all(jnp.isfinite(vectors), axis=-2, keepdims=True), vectors, 0)
-    vectors /= power_of_two(jnp.max(jnp.abs(vectors), axis=-2, keepdims=True)).astype(dtype)
-    vectors *= reciprocal(jnp.linalg.norm(vectors, axis=-2, keepdims=True)).astype(dtype)
+    vectors = xp.where(xp.all(xp.isfinite(vectors), axis=-2, keepdims=True), vectors, 0)
+    vectors = vectors / power_of_two(xp.max(xp.abs(vectors), axis=-2, keepdims=True)).astype(dtype)
+    vectors *= reciprocal(xp.linalg.norm(vectors, axis=-2, keepdims=True)).astype(dtype)
     padding = [(0, 0)] * (vectors.ndim - 1) + [(0, k - vectors.shape[-1])]
-    return jnp.broadcast_to(jnp.pad(vectors, padding), (*batch_shape, length, k))
+    return xp.broadcast_to(xp.pad(vectors, padding), (*batch_shape, length, k))

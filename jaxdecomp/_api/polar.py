@@ -6,18 +6,17 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from jaxdecomp._api.options import check_k, make_settings
-from jaxdecomp._failure import Info, make_info
+from jaxdecomp._failure import Info, enforce, make_info
+from jaxdecomp._jax.dispatch import dispatched
 from jaxdecomp._jax.rules import deferred
-from jaxdecomp._jax.transforms import compiled, over_batch
-from jaxdecomp._kernels.products import adjoint
+from jaxdecomp._jax.transforms import over_batch
+from jaxdecomp._linalg.products import adjoint
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.convert import as_operator
-from jaxdecomp._pipeline import run
 from jaxdecomp._problems.base import Settings, Target
 from jaxdecomp._problems.polar import differentiable
 from jaxdecomp._problems.singular import Singular
-from jaxdecomp._solvers.base import Solver
-from jaxdecomp._solvers.choose import choose
+from jaxdecomp._solvers.plan import choose
 from jaxdecomp._solvers.polar import polar_factors
 
 
@@ -53,20 +52,20 @@ def polar(a: Any, *, proper: bool = False) -> Array:
             "a rotation is real and square, so proper=True cannot take "
             f"{operator.dtype}{list(operator.shape)}"
         )
-    program, solver = partial(_polar, proper=bool(proper)), choose(Singular, operator, target)
-    return run(program, operator, make_settings(operator), solver=solver, strict=True).factor
+    choose(Singular, operator, target)  # which refuses a huge sparse matrix
+    return enforce(_polar(operator, make_settings(operator), proper=bool(proper)), True).factor
 
 
-@compiled
-def _polar(operator: Operator, settings: Settings, *, proper: bool, solver: Solver) -> _Polar:
+@dispatched
+def _polar(operator: Operator, settings: Settings, *, proper: bool) -> _Polar:
     def member(operator: Operator) -> _Polar:
         problem = Singular.pose(
             operator, Target(min(operator.shape)), settings, None, by_entries=True
         )
-        factors, converged = deferred(partial(polar_factors, solver, proper), problem)
+        factors, converged = deferred(partial(polar_factors, proper), problem)
         factor = differentiable(problem.source.entries(), factors)
         info = make_info(
-            problem.survey.status, converged, 0 * problem.shift, 0 * problem.survey.status
+            problem.validation.status, converged, 0 * problem.shift, 0 * problem.validation.status
         )
         return _Polar(adjoint(factor) if problem.operator.flipped else factor, info)
 

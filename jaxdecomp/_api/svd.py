@@ -1,11 +1,10 @@
 """Truncated singular value decompositions."""
 
-import dataclasses
 from functools import partial
 from typing import Any, Literal
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxdecomp._api.options import (
@@ -14,23 +13,32 @@ from jaxdecomp._api.options import (
     check_k,
     check_method,
     check_share,
+    is_warm,
     make_settings,
     start_from_rows,
-    use_of,
 )
+from jaxdecomp._backend import constant, xp
 from jaxdecomp._failure import enforce
-from jaxdecomp._jax.transforms import beside, compiled, is_traced, over_batch
+from jaxdecomp._jax.dispatch import dispatched
+from jaxdecomp._jax.transforms import beside, is_traced, over_batch
+from jaxdecomp._linalg.scaling import reciprocal
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.convert import as_operator
-from jaxdecomp._pipeline import decompose, reads_entries, run
+from jaxdecomp._pipeline import decompose, reads_entries
 from jaxdecomp._problems.base import Settings, Target
 from jaxdecomp._problems.least import Least
 from jaxdecomp._problems.singular import Singular
-from jaxdecomp._rank import Found, Ranking, allowed_error, host_maximum, rank_within
+from jaxdecomp._rank import (
+    allowed_error,
+    estimated_rank,
+    fewest,
+    host_maximum,
+    least_rank,
+    rank_within,
+)
 from jaxdecomp._results import EighResult, SVDResult, SVDWithin, trimmed
 from jaxdecomp._sketch import sketch
-from jaxdecomp._solvers.base import Solver
-from jaxdecomp._solvers.choose import choose
+from jaxdecomp._solvers.plan import Plan, choose
 
 _SKETCH_OVERSAMPLE = 10
 _MAX_MEASURED = 2**15
@@ -59,8 +67,8 @@ def svd(
             as a cap, shapes stay k and the rest is zero, which works under `jit` and `vmap`.
             Without, the result is trimmed, for a batch to its largest rank.
         which: `"largest"` (descending) or `"smallest"` (ascending), of the min(m, n) values.
-        method: `"auto"`, `"randomized"` (block Krylov on AᴴA from a few random vectors),
-            `"lanczos"` (block Golub–Kahan–Lanczos) or `"dense"`. All run to `tol`.
+        method: `"auto"`, `"dense"`, or `"lanczos"` or `"randomized"`, which both mean block
+            Lanczos on AᴴA from a few random vectors. All run to `tol`.
         tol: the residual to reach, relative to each value. By default 1e-5 in single and 1e-10
             in double precision.
         max_iter: the most restart cycles to run; 1000 by default.
@@ -88,37 +96,36 @@ def svd(
     operator = as_operator(a)
     target = Target(check_k(k, operator.shape), which)
     settings = make_settings(operator, tol, max_iter, key)
-    rows, use = _start_rows(init), use_of(init, max_iter, strict)
+    rows, warm = _start_rows(init), is_warm(init, max_iter, strict)
 
-    def solver_for(k: int) -> Solver:
-        return choose(_PROBLEMS[which], operator, Target(k, which), method, start=use)
+    def plan_for(k: int) -> Plan:
+        return choose(_PROBLEMS[which], operator, Target(k, which), method, warm=warm)
 
     if error is None:
-        program = partial(_svd, target=target)
-        return run(program, operator, rows, settings, solver=solver_for(target.k), strict=strict)
+        return enforce(
+            _svd(operator, rows, settings, target=target, plan=plan_for(target.k)), strict
+        )
     budget = _checked_error(error, which, operator)
 
-    def within(k: int, solver: Solver, found: Found | None) -> SVDWithin:
-        program = partial(_svd_within, target=Target(k))
-        return run(program, operator, rows, settings, budget, found, solver=solver, strict=strict)
+    def within(k: int) -> SVDWithin:
+        found = _svd_within(operator, rows, settings, budget, target=Target(k), plan=plan_for(k))
+        return enforce(found, strict)
 
     if k is not None:
-        return within(target.k, solver_for(target.k), None)
+        return within(target.k)
 
-    def with_rank(k: int, solver: Solver, found: Found | None) -> tuple[SVDWithin, int]:
-        result = within(k, solver, found)
-        return result, host_maximum(_needed(result, budget, columns=min(operator.shape)))
+    def with_rank(k: int) -> tuple[SVDWithin, int]:
+        result = within(k)
+        needed = _needed(*constant((result.S, result.rank, result.error, budget)), columns=target.k)
+        return result, host_maximum(needed)
 
-    result, rank = Ranking(operator, operator, _posed, settings, solver_for).fewest(
-        budget, with_rank
+    estimate = partial(_estimated_rank, *constant((operator, settings, budget)))
+    result, rank = fewest(
+        target.k, plan_for, with_rank, estimate if operator.storage == "array" else None
     )
     if rank == result.S.shape[-1]:
         return result
-    return (
-        within(rank, solver_for(rank), None)
-        if rank and is_traced(result)
-        else trimmed(result, k=rank)
-    )
+    return within(rank) if rank and is_traced(result) else trimmed(result, k=rank)
 
 
 def _checked_error(error: ArrayLike, which: str, operator: Operator) -> Array:
@@ -168,15 +175,9 @@ def randomized_svd(
     oversample = None if oversample is None else check_count("oversample", oversample, 0)
     arguments = operator, _start_rows(init), make_settings(operator, tol, max_iter, key)
     if n_iter is None:
-        solver = choose(
-            Singular,
-            operator,
-            target,
-            "randomized",
-            start=use_of(init, max_iter, strict),
-            oversample=oversample,
-        )
-        return run(partial(_svd, target=target), *arguments, solver=solver, strict=strict)
+        warm = is_warm(init, max_iter, strict)
+        plan = choose(Singular, operator, target, "randomized", warm=warm, oversample=oversample)
+        return enforce(_svd(*arguments, target=target, plan=plan), strict)
     if max_iter is not None:
         raise ValueError("n_iter fixes the number of steps, so max_iter cannot be given with it")
     width = min(
@@ -192,56 +193,52 @@ def _start_rows(init: Any) -> Any:
     return init.Vh if isinstance(init, SVDResult) else init
 
 
-@compiled
+@dispatched
 def _svd(
-    operator: Operator, rows: Any, settings: Settings, *, target: Target, solver: Solver
+    operator: Operator, rows: Any, settings: Settings, *, target: Target, plan: Plan
 ) -> SVDResult:
     def member(operator: Operator, start: Array | None) -> SVDResult:
         problem = _PROBLEMS[target.which].pose(
-            operator, target, settings, start, reads_entries(operator, solver)
+            operator, target, settings, start, reads_entries(operator, plan)
         )
-        return SVDResult.of(*decompose(problem, solver), operator, start)
+        return SVDResult.of(*decompose(problem, plan), operator, start)
 
     start = start_from_rows(operator, rows, target.k)
     return over_batch(member, operator.batch_shape)(operator, start)
 
 
-@compiled
-def _needed(result: SVDWithin, error: Array, *, columns: int) -> Array:
-    return result.rank + (result.error > allowed_error(error, columns))
+@dispatched
+def _needed(values: Array, rank: Array, reached: Array, error: Array, *, columns: int) -> Array:
+    """The rank, or if these values fall short, the least that it can be."""
+    shares = (values * reciprocal(values[..., :1])) ** 2
+    shares *= ((1 - reached**2) * reciprocal(xp.sum(shares, axis=-1)))[..., None]
+    more = xp.maximum(least_rank(shares, 1 - error**2, columns), rank + 1)
+    return xp.where(reached > allowed_error(error, columns), more, rank)
 
 
-def _posed(operator: Operator, settings: Settings, target: Target) -> tuple[Singular, Array]:
-    problem = Singular.pose(operator, target, settings, None, by_entries=False)
-    return problem, problem.squared_norm()
+@dispatched
+def _estimated_rank(operator: Operator, settings: Settings, error: Array) -> Array:
+    def member(operator: Operator) -> Array:
+        return estimated_rank(Singular.pose(operator, Target(1), settings, None, False), error)
+
+    return over_batch(member, operator.batch_shape)(operator)
 
 
-@compiled
+@dispatched
 def _svd_within(
-    operator: Operator,
-    rows: Any,
-    settings: Settings,
-    error: Array,
-    found: Found | None,
-    *,
-    target: Target,
-    solver: Solver,
+    operator: Operator, rows: Any, settings: Settings, error: Array, *, target: Target, plan: Plan
 ) -> SVDWithin:
-    def member(operator: Operator, start: Array | None, found: Found | None) -> SVDWithin:
-        problem = Singular.pose(operator, target, settings, start, reads_entries(operator, solver))
-        subspace, info = decompose(
-            dataclasses.replace(problem, known=found and found.pairs), solver
-        )
-        rank, reached = rank_within(
-            problem, subspace, lax.stop_gradient(error), found and found.total
-        )
+    def member(operator: Operator, start: Array | None) -> SVDWithin:
+        problem = Singular.pose(operator, target, settings, start, reads_entries(operator, plan))
+        subspace, info = decompose(problem, plan)
+        rank, reached = rank_within(problem, subspace, constant(error))
         return SVDWithin.cut(SVDResult.of(subspace, info, operator, start), rank, reached)
 
     start = start_from_rows(operator, rows, target.k)
-    return over_batch(member, operator.batch_shape)(operator, start, found)
+    return over_batch(member, operator.batch_shape)(operator, start)
 
 
-@compiled
+@dispatched
 def _sketched(
     operator: Operator, rows: Any, settings: Settings, *, target: Target, width: int, steps: int
 ) -> SVDResult:

@@ -9,16 +9,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdecomp._api.options import check_count, make_settings, square_operator
+from jaxdecomp._backend import when
 from jaxdecomp._failure import brief
-from jaxdecomp._jax.control import when
 from jaxdecomp._jax.program import Program
 from jaxdecomp._jax.rules import Moving, deferred
 from jaxdecomp._jax.transforms import compiled, over_batch
-from jaxdecomp._kernels.determinant import log_determinant
-from jaxdecomp._kernels.scaling import epsilon, power_of_two
+from jaxdecomp._linalg.determinant import log_determinant
+from jaxdecomp._linalg.scaling import epsilon, power_of_two
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.congruent import congruent
-from jaxdecomp._operators.survey import survey_general
+from jaxdecomp._operators.validation import validate_general
 from jaxdecomp._problems.base import Settings, Target
 from jaxdecomp._problems.hermitian import Hermitian
 from jaxdecomp._quadrature.models import Spectrum, by_series
@@ -34,7 +34,6 @@ from jaxdecomp._quadrature.sampling import (
     slope_in_matrix,
     trial_vectors,
 )
-from jaxdecomp._solvers.direct import Direct
 from jaxdecomp._status import Status, fault, first_fault
 
 _PROBES, _MAX_PROBES = 32, 4096
@@ -143,14 +142,14 @@ def _trace(
         zero = jnp.zeros_like(settings.tol)
         heights, units = Heights(f, zero, zero + 1), zero
         if probes is None:
-            return _exact(is_log, operator, heights, settings, polished=fallback)
+            return _exact(is_log, operator, heights, settings)
         if is_log and operator.storage != "function":
             # det A = det(D A D) / det(D)², and a diagonal near 1 takes out any grading.
             sizes = jnp.abs(lax.stop_gradient(operator).diagonal())
             even = 1 / power_of_two(jnp.sqrt(2 * sizes / jnp.min(sizes)))
             operator, units = congruent(operator, even, operator.dtype), -2 * jnp.sum(jnp.log(even))
         problem = Hermitian.pose(operator, Target(0), settings, None, by_entries=False)
-        heights = Heights(f, problem.shift, problem.survey.scale)
+        heights = Heights(f, problem.shift, problem.validation.scale)
         solve = partial(
             _solve, operator.has_costly_products, _most_steps(operator), probes, is_log, fallback
         )
@@ -174,7 +173,7 @@ def _most_steps(operator: Operator) -> int:
 def _of_diagonal(
     operator: Operator, settings: Settings, probes: int | None
 ) -> tuple[Estimate, Array]:
-    status = survey_general(lax.stop_gradient(operator), settings.seed(0), False)[0].status
+    status = validate_general(lax.stop_gradient(operator), settings.seed(0), False)[0].status
     if operator.storage == "function" and probes is not None:
         return Estimate(*linear_trace(operator, settings, probes)), status
     diagonal = (
@@ -184,17 +183,17 @@ def _of_diagonal(
     return Estimate(jnp.sum(diagonal), error), status
 
 
-def _exact(
-    is_log: bool, a: Operator, f: Heights, settings: Settings, polished: bool = True
-) -> tuple[Estimate, Array]:
+def _exact(is_log: bool, a: Operator, f: Heights, settings: Settings) -> tuple[Estimate, Array]:
     if not is_log:
-        whole = Spectrum(a, f, settings, Direct() if polished else Direct().without_fallbacks())
+        whole = Spectrum(a, f, settings)
         return Estimate(_as_heights(f, jnp.trace(whole.middle)), whole.error), whole.status
     problem = Hermitian.pose(
         a, Target(a.shape[0]), settings, None, by_entries=a.shape[0] <= _DECOMPOSED, shifts=False
     )
     value, error = log_determinant(a.entries())
-    status = first_fault(problem.survey.status, fault(~jnp.isfinite(value), Status.OUT_OF_DOMAIN))
+    status = first_fault(
+        problem.validation.status, fault(~jnp.isfinite(value), Status.OUT_OF_DOMAIN)
+    )
     return Estimate(value + a.shape[0] * jnp.log(f.scale), error), status
 
 
@@ -225,7 +224,7 @@ def _solve(
     )
     estimate = Estimate(_summed(found, f), found.error)
     status = first_fault(
-        problem.survey.status,
+        problem.validation.status,
         fault(found.undefined, Status.OUT_OF_DOMAIN),
         fault(~found.converged | ~jnp.isfinite(estimate.value), Status.NOT_CONVERGED),
     )

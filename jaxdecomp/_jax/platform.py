@@ -53,11 +53,3 @@ def by_platform(cpu: Callable[[], Tree], accelerator: Callable[[], Tree]) -> Tre
 def may_run_on_cpu() -> bool:
     """For what a CPU needs in order to be right, and others can do without."""
     return _lowering.value in (None, "cpu")
-
-
-def has_tensor_cores() -> bool:
-    """Whether every GPU here multiplies bfloat16, as NVIDIA's do from Ampere on."""
-    if runs_on() != "gpu" or jax.default_backend() != "gpu":
-        return False
-    versions = (getattr(device, "compute_capability", "") for device in jax.local_devices())
-    return all(version.replace(".", "").isdigit() and float(version) >= 8 for version in versions)

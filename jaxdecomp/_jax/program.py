@@ -16,6 +16,7 @@ from jax import Array
 from jax.extend import core
 from jax.extend.core import primitives
 
+from jaxdecomp._backend import on_host, using_numpy
 from jaxdecomp._jax.manual import axes_of, conceal, retyped, reveal, varying_axes
 from jaxdecomp._jax.pytree import pytree, static
 
@@ -50,6 +51,9 @@ class Program:
     code: _Code = static()
 
     def __call__(self, leaves: list[Array]) -> list[Array]:
+        if on_host():
+            with using_numpy(False):
+                return jax.device_get(_jitted_call(self, leaves))
         run = core.jaxpr_as_fun(core.ClosedJaxpr(self.code.jaxpr, ()))
         hidden = zip(self.closure, self.code.jaxpr.invars, strict=False)
         return run(*(retyped(x, axes_of(variable.aval)) for x, variable in hidden), *leaves)
@@ -78,7 +82,9 @@ class Program:
         rest = core.Jaxpr(
             [], [*needed, *jaxpr.invars[count:]], jaxpr.outvars, moving, jaxpr.effects, names
         )
-        closure = Program(self.closure, dataclasses.replace(self.code, jaxpr=first))([])
+        early_code = _Code((self.code.fingerprint, "closure"), first, frozenset())
+        with using_numpy(False):
+            closure = _jitted_call(Program(self.closure, early_code), [])
         return Program(closure, _Code((self.code.fingerprint, "hoisted"), rest, frozenset()))
 
     def _equations(self) -> Iterator[tuple[core.JaxprEqn, list[int], list[int]]]:
@@ -90,17 +96,23 @@ class Program:
                 pending += core.jaxprs_in_params(eqn.params)
 
     @property
+    def reads_a_matrix(self) -> bool:
+        """Whether one call on several vectors takes about as long as on one."""
+        return any(
+            eqn.primitive.name.startswith(("bc", "tri"))
+            or (eqn.primitive.name == "dot_general" and max(read) > 32 * max(*made, min(read)))
+            for eqn, read, made in self._equations()
+        )
+
+    @property
     def fills_a_cpu(self) -> bool:
-        """Whether batching gains nothing: its arrays are large, and it reads no matrix."""
-        largest = 0
-        for eqn, read, made in self._equations():
-            is_product = eqn.primitive.name == "dot_general"
-            if eqn.primitive.name.startswith(("gather", "scatter", "bc", "tri")) or (
-                is_product and max(read) > 32 * max(*made, min(read))
-            ):
-                return False
-            largest = max(largest, *made, 0)
-        return largest >= 2**14
+        """Whether batching gains nothing: it multiplies large arrays, and reads no matrix."""
+        products = (
+            max(made)
+            for eqn, _, made in self._equations()
+            if eqn.primitive.name.startswith(("dot_general", "conv_g"))
+        )
+        return max(products, default=0) >= 2**14 and not self.reads_a_matrix
 
     @property
     def work(self) -> int:
@@ -119,6 +131,13 @@ class Program:
             for eqn, *_ in self._equations()
             if eqn.outvars and eqn.primitive.name != "reduce_or"  # the test of a batched loop
         )
+
+
+_jitted_call = jax.jit(Program.__call__)
+
+
+def is_program(node: Any) -> bool:
+    return isinstance(node, Program)
 
 
 def _size(atom: Any) -> int:

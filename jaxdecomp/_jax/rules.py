@@ -7,6 +7,7 @@ it loses the batch axis of a tangent whose primal is a constant. A primitive has
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -15,6 +16,7 @@ from jax import Array
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from jaxdecomp._backend import constant, on_host, xp
 from jaxdecomp._jax.chunks import vmap_in_cache
 from jaxdecomp._jax.platform import Platform, lowering_for, platform, runs_on
 from jaxdecomp._jax.transforms import own_settings
@@ -37,6 +39,7 @@ class _Rule(NamedTuple):
     sparse: bool
     types: Callable[..., Sequence[Any]]  # of the output, from those of the arguments
     vmap: Callable[..., Any]  # what maps `value` over a batch
+    double: bool
 
 
 _ruled = core.Primitive("jaxdecomp_ruled")
@@ -51,6 +54,7 @@ def with_tangent(
     differentiated: Callable[..., Any] | None = None,
     like: Any = None,
     vmap: Callable[..., Any] = jax.vmap,
+    double: bool = False,
 ) -> Callable[[Function], Function]:
     """Give a function of pytrees the tangent `tangent(along, output, *arguments)`.
 
@@ -63,12 +67,15 @@ def with_tangent(
         differentiated: the function that gives the output while it is being differentiated.
         like: a pytree with the output's types. It spares tracing a function that may never run.
         vmap: a stand-in for `jax.vmap`, for the function itself.
+        double: let the function use 64 bits inside, whatever JAX's x64 setting is.
     """
     known, structure = jax.tree.flatten(jax.tree.map(jax.typeof, like))
 
     def decorate(function: Function) -> Function:
         @functools.wraps(function)
         def ruled(*arguments: Any) -> Any:
+            if on_host():
+                return function(*arguments)
             inputs: Any
             leaves, inputs = jax.tree.flatten(arguments)
             outputs: Any = structure
@@ -111,7 +118,7 @@ def with_tangent(
                 return known or traced((runs_on(), platform()), *given).out_avals
 
             flat = _ruled.bind(
-                *leaves, rule=_Rule(value, jvp, transposed, linear, sparse, types, vmap)
+                *leaves, rule=_Rule(value, jvp, transposed, linear, sparse, types, vmap, double)
             )
             return outputs.unflatten(flat)
 
@@ -120,18 +127,27 @@ def with_tangent(
     return decorate
 
 
+def _precision(rule: _Rule) -> AbstractContextManager[Any]:
+    return jax.enable_x64() if rule.double else nullcontext()
+
+
 def _evaluate(*leaves: Array, rule: _Rule, target: Platform | None = None) -> Leaves:
-    with own_settings(), lowering_for(target or runs_on()):
+    with own_settings(), lowering_for(target or runs_on()), _precision(rule):
         return rule.value(leaves)
 
 
 def _types(*types: Any, rule: _Rule) -> Any:
-    with own_settings(), lowering_for(runs_on()):
+    with own_settings(), lowering_for(runs_on()), _precision(rule):
         return rule.types(*types)
 
 
 def _lowering(target: Platform) -> Any:
-    return mlir.lower_fun(functools.partial(_evaluate, target=target))
+    def lower(context: Any, *leaves: Any, rule: _Rule) -> Any:
+        with _precision(rule):
+            evaluate = functools.partial(_evaluate, target=target)
+            return mlir.lower_fun(evaluate)(context, *leaves, rule=rule)
+
+    return lower
 
 
 def _jvp(primals: Leaves, tangents: Sequence[Any], *, rule: _Rule) -> Any:
@@ -220,9 +236,11 @@ def linear_solve(
     return solved(point, rhs)
 
 
-def deferred(function: Callable[[Any], Any], argument: Any) -> Any:
+def deferred(function: Callable[[Any], Any], argument: Any, double: bool = False) -> Any:
     """`function(argument)` as a constant, traced once its platform and its batch are known."""
-    return with_tangent(unchanged, vmap=vmap_in_cache)(function)(jax.lax.stop_gradient(argument))
+    if on_host():
+        return function(argument)
+    return with_tangent(unchanged, vmap=vmap_in_cache, double=double)(function)(constant(argument))
 
 
 def unchanged(along: Along, *_: Any) -> Any:
@@ -245,13 +263,13 @@ def known_inverse(matrix: Array, inverse: Array) -> Array:
 @with_tangent(unchanged)
 def vanishing(x: Array) -> Array:
     """Zero, with every derivative of `x`: for terms known to be zero, which need no computing."""
-    return jnp.zeros_like(x)
+    return xp.zeros_like(x)
 
 
 @with_tangent(lambda along, _, x, factor: unchanged(along) * factor)
 def vanishing_times(x: Array, factor: Array) -> Array:
     """`vanishing(x) * factor`, which is zero in value even where the constant `factor` is NaN."""
-    return jnp.zeros_like(x)
+    return xp.zeros_like(x)
 
 
 def _curved_tangent(along: Along, zero: Array, x: Array, factor: Array) -> Array:
@@ -261,7 +279,7 @@ def _curved_tangent(along: Along, zero: Array, x: Array, factor: Array) -> Array
 @with_tangent(_curved_tangent)
 def curved(x: Array, factor: Array) -> Array:
     """factor · x² / 2 at x = 0. A `factor` of NaN shows in the second derivative alone."""
-    return jnp.zeros_like(x)
+    return xp.zeros_like(x)
 
 
 def second_order(f: Callable[..., Array], like: Array, *arguments: Any) -> Array:

@@ -12,10 +12,13 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
+from jaxdecomp._backend import mapped
 from jaxdecomp._jax.manual import Axes, conceal, reveal, varying_axes
-from jaxdecomp._jax.program import Program
+from jaxdecomp._jax.program import Program, is_program
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_ZERO = np.zeros((), np.int32)
 
 
 def own_settings() -> AbstractContextManager[Any]:
@@ -26,12 +29,17 @@ def own_settings() -> AbstractContextManager[Any]:
 def over_batch(function: Function, batch_shape: tuple[int, ...]) -> Function:
     """`function`, mapped over the leading axes of all its arguments."""
     for _ in batch_shape:
-        function = jax.vmap(function)
+        function = mapped(function)  # type: ignore[assignment]
     return function
 
 
 def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def is_tracing(tree: Any = ()) -> bool:
+    """Whether a call on `tree` would be traced. Under `jit`, even one on concrete values is."""
+    return is_traced(tree) or isinstance(jax.device_put(_ZERO), jax.core.Tracer)
 
 
 def beside(tree: Any, value: Any, dtype: DTypeLike) -> Array:
@@ -49,7 +57,9 @@ def place_of(tree: Any) -> Callable[[Any, DTypeLike], Array]:
     ):
         near = first.committed and first.sharding
 
-    def place(value: Any, dtype: Any) -> Array:
+    def place(value: Any, dtype: Any) -> Any:
+        if isinstance(first, np.ndarray) and not isinstance(value, Array):
+            return np.asarray(value, dtype)
         if near is not None and type(value) in (int, float, bool, tuple):
             return _placed(value, dtype, near)
         return value.astype(dtype) if isinstance(value, Array) else _put(value, dtype, near)
@@ -72,7 +82,8 @@ def may_be_sharded(matrix: Array) -> bool:
     """Whether one member of `matrix` may lie on several devices, so that it must not be copied."""
     if not isinstance(matrix, jax.core.Tracer):
         return (
-            matrix.sharding.num_devices > 1
+            isinstance(matrix, Array)
+            and matrix.sharding.num_devices > 1
             and matrix.sharding.shard_shape(matrix.shape)[-2:] != matrix.shape[-2:]
         )
     sharding = jax.typeof(matrix).sharding
@@ -122,7 +133,7 @@ def compiled(function: Function) -> Function:
 
 def _on_one_device(tree: Any) -> tuple[Any, Axes]:
     """`tree` with its `shard_map` axes hidden, and those axes. A program hides its own."""
-    parts, structure = jax.tree.flatten(tree, lambda node: isinstance(node, Program))
+    parts, structure = jax.tree.flatten(tree, is_program)
     own = [x.code.varying if isinstance(x, Program) else frozenset() for x in parts]
     axes = varying_axes([x for x in parts if not isinstance(x, Program)]).union(*own)
     hidden = [conceal(x, axes - done) for x, done in zip(parts, own, strict=True)]

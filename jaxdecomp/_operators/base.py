@@ -2,34 +2,27 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jaxdecomp._jax.control import batch_max, when
+from jaxdecomp._backend import (
+    branch,
+    mapped,
+    on_host,
+    xp,
+)
 from jaxdecomp._jax.pytree import pytree, static
-from jaxdecomp._kernels.products import adjoint, column_dots, hermitian_part
-
-Tree = TypeVar("Tree")
+from jaxdecomp._linalg.products import adjoint, column_dots, hermitian_part
 
 _COLUMNS_AT_ONCE = 32
 
 
 class Operator(abc.ABC):
-    """A linear map known by its products. `operator` and `hessian_operator` make one.
+    """A linear map of shape `(m, n)`, as a pytree whose leaves are its parameters.
 
-    It is a pytree whose leaves are the map's parameters. `op @ x` applies it to a vector, or to
-    several along a last axis. `op.T` is its transpose and `op.H` its adjoint.
-
-    `shape` is `(m, n)`, `matmul` takes `(n, b)` to `(m, b)`, and `rmatmul` applies the adjoint.
-    Pytrees count as flat vectors in those three.
-
-    >>> steps = jd.operator(jnp.diff, 3)
-    >>> steps.shape, (steps @ jnp.array([1.0, 2.0, 4.0])).tolist(), (steps.T @ jnp.ones(2)).tolist()
-    ((2, 3), [1.0, 2.0], [-1.0, 0.0, 1.0])
+    `matmul` takes `(n, b)` to `(m, b)`, and `rmatmul` applies the adjoint.
     """
 
     storage: ClassVar[Literal["array", "sparse", "function"]] = "function"
@@ -49,33 +42,6 @@ class Operator(abc.ABC):
 
     @abc.abstractmethod
     def rmatmul(self, block: Array) -> Array: ...
-
-    def __matmul__(self, x: Any) -> Any:
-        from jaxdecomp._operators.vectors import as_block  # both build on this class
-        from jaxdecomp._operators.views import times
-
-        if isinstance(x, Operator):
-            raise TypeError("to compose operators, write jd.operator(lambda v: a @ (b @ v), like)")
-        block, restore = as_block(self, x)
-        return restore(times(self, block))
-
-    __array_ufunc__ = None  # so that NumPy leaves `x @ op` to the method below
-
-    def __rmatmul__(self, x: Any) -> Any:
-        raise TypeError("an operator applies from the left; write op.T @ x for x @ op")
-
-    @property
-    def T(self) -> "Operator":
-        return self.turned(conjugated=False)
-
-    @property
-    def H(self) -> "Operator":
-        return self.turned(conjugated=True)
-
-    def turned(self, conjugated: bool) -> "Operator":
-        from jaxdecomp._operators.views import Turned
-
-        return Turned(self, True, conjugated)
 
     @property
     def has_costly_products(self) -> bool:
@@ -114,14 +80,6 @@ class Operator(abc.ABC):
         """For one that is, the operator of `f(entries)`."""
         raise NotImplementedError
 
-    def settled(self, use: Callable[["Operator"], Tree]) -> Tree:
-        """`use(self)`, for a `use` with many products: any branch in them is taken just once."""
-        return use(self)
-
-    def added_to(self, total: Array, factor: Array, block: Array) -> Array:
-        """total + factor · A block, in one pass where it can be. It need have no derivative."""
-        return total + factor * self.matmul(block)
-
     def diagonal(self) -> Array:
         """The diagonal of a square matrix whose entries are stored."""
         raise NotImplementedError
@@ -142,25 +100,25 @@ class Operator(abc.ABC):
     def squared_norm(self, factor: Array, flipped: bool) -> Array:
         """The sum of the squared entries of that B."""
         view = Scaled(self.prepared(), factor, flipped)
-        return jnp.sum(view.by_columns(lambda block: column_dots(block, block)[None]))
+        return xp.sum(view.by_columns(lambda block: column_dots(block, block)[None]))
 
     def by_columns(self, reduce: Callable[[Array], Array]) -> Array:
         """`reduce` of the columns, a few at a time, joined along the last axis."""
         width = self.shape[1]
 
         def some(first: Array) -> Array:
-            picks = jnp.arange(width)[:, None] == first + jnp.arange(_COLUMNS_AT_ONCE)
+            picks = xp.arange(width)[:, None] == first + xp.arange(_COLUMNS_AT_ONCE)
             return reduce(self.matmul(picks.astype(self.dtype)))
 
-        parts = lax.map(jax.checkpoint(some), jnp.arange(0, width, _COLUMNS_AT_ONCE))
-        return jnp.moveaxis(parts, 0, 1).reshape(parts.shape[1], -1)[:, :width]
+        parts = mapped(some, sequential=True)(xp.arange(0, width, _COLUMNS_AT_ONCE))
+        return xp.moveaxis(parts, 0, 1).reshape(parts.shape[1], -1)[:, :width]
 
     def entries(self) -> Array:
         """The map as an array, found by as few products as it takes."""
         rows, columns = self.shape
         if rows < columns:
-            return adjoint(self.rmatmul(jnp.eye(rows, dtype=self.dtype)))
-        return self.matmul(jnp.eye(columns, dtype=self.dtype))
+            return adjoint(self.rmatmul(xp.eye(rows, dtype=self.dtype)))
+        return self.matmul(xp.eye(columns, dtype=self.dtype))
 
     def unflatten(self, block: Array, axis: int) -> Any:
         """Columns of the range (axis 0) or the domain (axis 1), in the user's structure."""
@@ -168,7 +126,11 @@ class Operator(abc.ABC):
 
     def flatten(self, vectors: Any, axis: int) -> Array:
         """The inverse of `unflatten`."""
-        return jnp.asarray(vectors)
+        return xp.asarray(vectors)
+
+    def recentred(self) -> "Operator":
+        """For centred data whose arrays have been widened, the same with its mean to all digits."""
+        return self
 
     def __repr__(self) -> str:
         return f"Operator(shape={self.shape}, dtype={self.dtype})"
@@ -199,30 +161,30 @@ class Scaled(Operator):
 
     def _apply(self, block: Array, transposed: bool) -> Array:
         product = self.base.rmatmul if transposed else self.base.matmul
-        return product(block) * self.factor.astype(self.dtype)
+        return product(block) * self.factor
 
     def prepared(self, adjoint: bool = True) -> "Scaled":
         return Scaled(self.base.prepared(adjoint), self.factor, self.flipped)
 
-    def settled(self, use: Callable[[Operator], Tree]) -> Tree:
-        return self.base.settled(lambda base: use(Scaled(base, self.factor, self.flipped)))
+    @property
+    def noisy(self) -> bool:  # type: ignore[override]
+        return self.base.noisy
 
-    def added_to(self, total: Array, factor: Array, block: Array) -> Array:
-        if self.flipped:
-            return super().added_to(total, factor, block)
-        return self.base.added_to(total, factor * self.factor.astype(self.dtype), block)
+    def recentred(self) -> "Scaled":
+        return Scaled(self.base.recentred(), self.factor, self.flipped)
 
     def entries(self) -> Array:
-        matrix = self.base.entries() * self.factor.astype(self.dtype)
+        matrix = self.base.entries() * self.factor
         return adjoint(matrix) if self.flipped else matrix
 
 
 @pytree
 class HermitianPart(Operator):
-    """(A + Aᴴ) / 2. Given a false `skewed`, it takes A as Hermitian and saves a product."""
+    """(A + Aᴴ) / 2 − shift·I. Unless it is `irregular` that is A itself, which saves a product."""
 
     base: Operator
-    skewed: Array | None = None
+    irregular: Array | None = None
+    shift: Array | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -232,47 +194,30 @@ class HermitianPart(Operator):
     def dtype(self) -> np.dtype:
         return self.base.dtype
 
+    @property
+    def noisy(self) -> bool:  # type: ignore[override]
+        return self.base.noisy
+
+    def _shifted(self) -> Operator:
+        return self.base if self.shift is None else self.base.shifted(self.shift)
+
     def matmul(self, block: Array) -> Array:
-        forward = self.base.matmul(block)
+        def averaged() -> Array:
+            a = self._shifted()
+            return (a.matmul(block) + a.rmatmul(block)) / 2
 
-        def average() -> Array:
-            return (forward + self.base.rmatmul(block)) / 2
-
-        return average() if self.skewed is None else when(self.skewed, average, forward)
+        if self.irregular is None:
+            return averaged()
+        return branch(self.irregular, averaged, lambda: self.base.matmul(block))
 
     rmatmul = matmul
 
     def prepared(self, adjoint: bool = True) -> Operator:
+        if on_host() and self.irregular is not None and not self.irregular:
+            return self.base.prepared()
         if self.base.is_cheap_to_copy():
-            return self.base.copied(hermitian_part)
-        return HermitianPart(self.base.prepared(adjoint=False), self.skewed)
-
-    def settled(self, use: Callable[[Operator], Tree]) -> Tree:
-        if self.skewed is None:
-            return use(self)
-        return lax.cond(
-            batch_max(self.skewed), lambda: use(HermitianPart(self.base)), lambda: use(self.base)
-        )
+            return self._shifted().copied(hermitian_part)
+        return HermitianPart(self.base.prepared(adjoint=False), self.irregular, self.shift)
 
     def entries(self) -> Array:
-        return hermitian_part(self.base.entries())
-
-
-@pytree
-class Normal(Operator):
-    """Aᴴ A."""
-
-    base: Operator
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.base.shape[1], self.base.shape[1]
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.base.dtype
-
-    def matmul(self, block: Array) -> Array:
-        return self.base.rmatmul(self.base.matmul(block))
-
-    rmatmul = matmul
+        return hermitian_part(self._shifted().entries())

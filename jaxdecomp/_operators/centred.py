@@ -8,15 +8,18 @@ import dataclasses
 from collections.abc import Callable
 from typing import ClassVar
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdecomp._jax.control import stored
+from jaxdecomp._backend import (
+    on_host,
+    stored,
+    xp,
+)
 from jaxdecomp._jax.platform import by_platform
 from jaxdecomp._jax.pytree import pytree, static
-from jaxdecomp._kernels.products import column_dots, matmul, squared
-from jaxdecomp._kernels.scaling import power_of_two
+from jaxdecomp._linalg.products import column_dots, inner, matmul, squared
+from jaxdecomp._linalg.scaling import power_of_two, reciprocal
 from jaxdecomp._operators.base import Operator, Scaled
 from jaxdecomp._operators.dense import CACHED_ENTRIES, Dense, sum_over_slabs
 from jaxdecomp._operators.sparse import Sparse
@@ -33,15 +36,26 @@ class CentredDense(Dense):
     row: Array
     column: Array
     weighted: bool = static()  # if not, no row is dropped and all weigh 1
+    centred: bool = static(default=False)  # whether `offset` holds the columns' means
 
     def unweighted(self) -> Array:
-        deviations = self.matrix - self.origin - self.offset
-        return (
-            jnp.where(self.row != 0, deviations, 0) if self.weighted else deviations
-        ) * self.column
+        deviations = self.matrix - self.origin
+        deviations -= self.offset  # in place, on the host
+        deviations = xp.where(self.row != 0, deviations, 0) if self.weighted else deviations
+        deviations *= self.column
+        return deviations
 
     def entries(self) -> Array:
-        return self.unweighted() * self.row
+        entries = self.unweighted()
+        entries *= self.row
+        return entries
+
+    def recentred(self) -> Dense:
+        """The rows' factors are orthogonal to every centred column."""
+        entries = self.entries()
+        if self.centred:
+            entries -= self.row * (inner(self.row, entries) * reciprocal(inner(self.row, self.row)))
+        return Dense(entries, spread=self.spread)
 
     def column_sums(self, weights: Array, f: Elementwise) -> Array:
         """Σᵢ weightᵢ f(zᵢⱼ), with the rows' own factors left out of z."""
@@ -50,12 +64,14 @@ class CentredDense(Dense):
         def whole() -> Array:
             terms = f(self.unweighted())
             terms = weights.astype(terms.dtype) * terms if self.weighted else terms
-            return jnp.sum(terms, axis=0, keepdims=True)
+            return xp.sum(terms, axis=0, keepdims=True)
 
         def of_slab(slab: tuple[CentredDense, Array]) -> Array:
             terms = f(slab[0].unweighted())
             return matmul(slab[1].T.astype(terms.dtype), terms)
 
+        if on_host():
+            return sum_over_slabs(of_slab, (self, weights), count, 0, max(size // 4, 2))
         # A CPU fuses no selection into a sum, and is slow at short sums.
         if self.sharded or not (self.weighted or count < width):
             return stored(whole) if count > size else whole()  # or the sums would share a copy
@@ -96,11 +112,11 @@ class CentredImplicitly(Operator):
     def column_sums(self, weights: Array, f: Elementwise) -> Array:
         """Σᵢ weightᵢ f(zᵢⱼ), with the rows' own factors left out of z."""
         if not isinstance(self.base, Sparse):
-            unweighted = dataclasses.replace(self, row=jnp.ones_like(self.row))
-            return unweighted.by_columns(lambda z: jnp.sum(weights * f(z), axis=0, keepdims=True))
+            unweighted = dataclasses.replace(self, row=xp.ones_like(self.row))
+            return unweighted.by_columns(lambda z: xp.sum(weights * f(z), axis=0, keepdims=True))
         sparse, offset, column = self.base, self.offset[0], self.column[0]
         assert self.stored is not None
-        weight = jnp.where(self.stored, sparse.at_rows(weights[:, 0]), 0)
+        weight = xp.where(self.stored, sparse.at_rows(weights[:, 0]), 0)
         terms = f((sparse.data - sparse.at_columns(offset)) * sparse.at_columns(column))
         absent = _absent_weight(sparse, self.stored, weights[:, 0])
         present = sparse.sum_by_column(weight.astype(terms.dtype) * terms)
@@ -109,15 +125,15 @@ class CentredImplicitly(Operator):
     def row_squares(self) -> Array:
         """Σⱼ |zᵢⱼ|², for rows whose factors are 1."""
         if not isinstance(self.base, Sparse):
-            return Scaled(self, jnp.ones((), self.dtype), True).by_columns(
+            return Scaled(self, xp.ones((), self.dtype), True).by_columns(
                 lambda z: column_dots(z, z)[None]
             )[0]
         sparse, offset, column = self.base, self.offset[0], self.column[0]
         assert self.stored is not None
         absent = squared(offset * column)
         terms = squared((sparse.data - sparse.at_columns(offset)) * sparse.at_columns(column))
-        terms = jnp.where(self.stored, terms - sparse.at_columns(absent), 0)
-        return jnp.sum(absent) + sparse.adjoint().count_by_column(terms)
+        terms = xp.where(self.stored, terms - sparse.at_columns(absent), 0)
+        return xp.sum(absent) + sparse.adjoint().count_by_column(terms)
 
 
 Centred = CentredDense | CentredImplicitly
@@ -131,13 +147,13 @@ def _absent_weight(sparse: Sparse, stored: Array, weights: Array) -> Array:
     """
 
     def spread(per_row: Array) -> Array:
-        return jnp.where(stored, sparse.at_rows(per_row), 0)
+        return xp.where(stored, sparse.at_rows(per_row), 0)
 
-    absent, unit = jnp.zeros((), weights.dtype), power_of_two(jnp.max(jnp.abs(weights)))
+    absent, unit = xp.zeros((), weights.dtype), power_of_two(xp.max(xp.abs(weights)))
     for _ in range(2):
-        unit /= 2 ** max(30 - len(weights).bit_length(), 0)
-        digits = (weights / unit).astype(jnp.int32)
-        missing = digits.sum(dtype=jnp.int32) - sparse.count_by_column(spread(digits))
-        absent += unit * missing.astype(unit.dtype)
-        weights -= unit * digits.astype(unit.dtype)
+        unit = unit / 2 ** max(30 - len(weights).bit_length(), 0)
+        digits = (weights / unit).astype(xp.int32)
+        missing = digits.sum(dtype=xp.int32) - sparse.count_by_column(spread(digits))
+        absent = absent + unit * missing.astype(unit.dtype)
+        weights = weights - unit * digits.astype(unit.dtype)
     return absent + (weights.sum() - sparse.sum_by_column(spread(weights)))

@@ -1,7 +1,9 @@
 """From whatever the user passes to an operator."""
 
+import dataclasses
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,7 +13,9 @@ import scipy.sparse
 from jax import Array
 from jax.experimental.sparse import BCOO, BCSR
 
-from jaxdecomp._jax.transforms import compiled, may_be_sharded
+from jaxdecomp._backend import xp
+from jaxdecomp._jax.dispatch import dispatched, on_numpy, suits_host
+from jaxdecomp._jax.transforms import is_traced, is_tracing, may_be_sharded
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.dense import Dense
 from jaxdecomp._operators.sparse import Sparse
@@ -47,6 +51,11 @@ def as_numbers(x: Any, names: Sequence[Any] | None = None) -> Array | np.ndarray
         return x
     if isinstance(x, list | tuple) and any(isinstance(part, Array) for part in jax.tree.leaves(x)):
         return jnp.asarray(x)
+    if isinstance(x, Mapping):
+        raise TypeError(
+            f"expected one array, but got a {type(x).__name__}; for a tree of weights, apply the "
+            "call to each leaf with jax.tree.map"
+        )
     array = refuse_hidden_holes(x)
     array = array.astype(np.int64) if array.dtype.kind == "m" else array
     if array.dtype == bool or jnp.issubdtype(array.dtype, jnp.number):
@@ -71,14 +80,14 @@ def as_numbers(x: Any, names: Sequence[Any] | None = None) -> Array | np.ndarray
     )
 
 
-def as_array(x: Any) -> Array:
-    """`x` on the device, in its working dtype."""
+def as_array(x: Any) -> Any:
+    """`x` in its working dtype. What is on the host stays there, since the solver may too."""
     if isinstance(x, Array) and x.dtype == working_dtype(x.dtype) and not x.weak_type:
         return x
     values = as_numbers(x)
     # Cast on the host: with x64 off, JAX would wrap int64 around to int32 on the way.
     with np.errstate(over="ignore"):
-        return jnp.asarray(values.astype(working_dtype(values.dtype), copy=False))
+        return values.astype(working_dtype(values.dtype), copy=False)
 
 
 def as_operator(a: Any) -> Operator:
@@ -123,38 +132,67 @@ def canonical_csr(a: Any) -> Any:
 
 def _from_scipy(a: Any) -> Sparse:
     a = canonical_csr(a)
-    positions = scipy.sparse.csr_array(
-        (np.arange(a.nnz, dtype=np.int32), a.indices, a.indptr), a.shape
-    )
-    indices = (
-        jnp.asarray(x, jnp.int32) for x in (*positions.tocoo().coords, positions.tocsc().data)
-    )
-    data, rows, columns, order = _not_empty(as_array(a.data), *indices)
+    rows = np.repeat(np.arange(a.shape[0], dtype=np.int32), np.diff(a.indptr))
+    arrays = as_array(a.data), rows, a.indices.astype(np.int32, copy=False)
     size = int(a.shape[0]), int(a.shape[1])
-    return Sparse(data, rows, columns, size, column_order=order, sorted_by_row=True, unique=True)
+    data, rows, columns = on_numpy(_not_empty, *arrays)
+    return _with_orders(Sparse(data, rows, columns, size, sorted_by_row=True, unique=True))
 
 
 def _from_jax_sparse(a: BCOO | BCSR) -> Sparse:
     _check_sparse_size(a.shape[-2:], a.nse)
-    entries = a.to_bcoo() if isinstance(a, BCSR) else a
-    if entries.n_sparse != 2 or entries.n_dense:
-        layout: dict[str, Any] = {"n_batch": a.ndim - 2, "n_dense": 0, "on_inefficient": None}
-        entries = entries.update_layout(**layout)
-    in_order = isinstance(a, BCSR) and not a.n_dense
-    data, rows, columns = _coordinates(entries)
-    return Sparse(data, rows, columns, (a.shape[-2], a.shape[-1]), sorted_by_row=in_order)
+    size, in_order = (a.shape[-2], a.shape[-1]), isinstance(a, BCSR) and not a.n_dense
+    if isinstance(a, BCSR) and in_order and a.ndim == 2:
+        pattern: tuple[Array, Array | None] = a.indices, a.indptr
+    else:
+        a = a.to_bcoo() if isinstance(a, BCSR) else a
+        if a.n_sparse != 2 or a.n_dense:
+            layout: dict[str, Any] = {"n_batch": a.ndim - 2, "n_dense": 0, "on_inefficient": None}
+            a = a.update_layout(**layout)
+        pattern = a.indices, None
+    # XLA would take seconds to fold what is computed from constant indices.
+    is_constant = is_tracing() and not is_traced(pattern)
+    coordinates = partial(on_numpy, _coordinates) if is_constant else _coordinates
+    valid, rows, columns = coordinates(*pattern, shape=a.shape)
+    matrix = Sparse(_masked(as_array(a.data), valid), rows, columns, size, sorted_by_row=in_order)
+    return _with_orders(matrix) if is_constant else matrix
 
 
-@compiled
-def _coordinates(a: BCOO) -> tuple[Array, ...]:
-    bounds = jnp.array(a.shape[-2:], jnp.int32)
-    indices = jnp.broadcast_to(a.indices.astype(jnp.int32), (*a.shape[:-2], a.nse, 2))
-    indices = jnp.where(indices < 0, indices + bounds, indices)
-    # JAX marks padding with indices out of range.
-    data = jnp.where(jnp.all(indices < bounds, axis=-1), as_array(a.data), 0)
-    return _not_empty(data, *jnp.unstack(jnp.clip(indices, 0, bounds - 1), axis=-1))
+def _with_orders(a: Sparse) -> Sparse:
+    """For NumPy indices that are on their way to XLA, which sorts slowly."""
+    if a.rows.ndim > 1 or suits_host(a):
+        return a
+
+    def order(index: Any, length: int) -> Any:
+        places = np.arange(len(index) + 1, dtype=np.int32)
+        return (
+            scipy.sparse.csr_array((places[:-1], index, places), (len(index), length)).tocsc().data
+        )
+
+    row_order = None if a.sorted_by_row else order(a.rows, a.size[0])
+    return dataclasses.replace(a, row_order=row_order, column_order=order(a.columns, a.size[1]))
+
+
+@dispatched
+def _coordinates(indices: Array, starts: Array | None, *, shape: tuple[int, ...]) -> Any:
+    """Which entries count, with their rows and columns. JAX marks padding as out of range."""
+    indices, bounds = indices.astype(xp.int32), xp.array(shape[-2:], xp.int32)
+    if starts is not None:
+        rows = xp.searchsorted(
+            starts[1:], xp.arange(len(indices), dtype=starts.dtype), side="right"
+        )
+        indices = xp.stack([rows.astype(xp.int32), indices], axis=-1)
+    indices = xp.broadcast_to(indices, (*shape[:-2], *indices.shape[-2:]))
+    rows, columns = (xp.where(indices[..., i] < 0, bounds[i], 0) + indices[..., i] for i in (0, 1))
+    valid = (rows < shape[-2]) & (columns < shape[-1])
+    return _not_empty(valid, xp.clip(rows, 0, shape[-2] - 1), xp.clip(columns, 0, shape[-1] - 1))
+
+
+@dispatched
+def _masked(data: Array, valid: Array) -> Array:
+    return xp.where(valid, _not_empty(data)[0], 0)
 
 
 def _not_empty(*arrays: Array) -> tuple[Array, ...]:
     """One stored zero in place of no entries, which spares every product a special case."""
-    return tuple(x if x.shape[-1] else jnp.zeros((*x.shape[:-1], 1), x.dtype) for x in arrays)
+    return tuple(x if x.shape[-1] else xp.zeros((*x.shape[:-1], 1), x.dtype) for x in arrays)

@@ -5,15 +5,21 @@ from itertools import pairwise
 from typing import Any, ClassVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jaxdecomp._jax.control import batch_max
+from jaxdecomp._backend import (
+    barrier,
+    branch,
+    get_rows,
+    loop,
+    on_host,
+    xp,
+)
 from jaxdecomp._jax.platform import by_platform, on_cpu
 from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._jax.rules import with_tangent
-from jaxdecomp._kernels.products import adjoint, from_rows, inner, matmul, squared
+from jaxdecomp._linalg.products import adjoint, from_rows, inner, matmul, squared
 from jaxdecomp._operators.base import Operator, Scaled
 
 _SLAB_LENGTH = 2048
@@ -28,13 +34,13 @@ _MAX_COPIED = 2**28
 
 def _times(matrix: Array, block: Array) -> Array:
     is_slow = block.shape[1] == 1 and min(matrix.shape) >= _PADDED_FROM and on_cpu()
-    if is_slow and not jnp.iscomplexobj(matrix):
-        return matmul(matrix, jnp.pad(block, ((0, 0), (0, 3))))[:, :1]
+    if is_slow and not xp.iscomplexobj(matrix) and not on_host():
+        return matmul(matrix, xp.pad(block, ((0, 0), (0, 3))))[:, :1]
     return matmul(matrix, block)
 
 
 def _adjoint_times(matrix: Array, block: Array) -> Array:
-    if 8 * block.shape[1] > matrix.shape[1]:
+    if on_host() or 8 * block.shape[1] > matrix.shape[1]:
         return inner(matrix, block)
     return from_rows(matrix, block.conj()).conj()
 
@@ -77,24 +83,25 @@ class Dense(Operator):
         return self.matrix
 
     def is_cheap_to_copy(self) -> bool:
-        return not on_cpu() and not self.sharded and self.matrix.size <= _MAX_COPIED
+        most = CACHED_ENTRIES * 4 if on_cpu() else _MAX_COPIED
+        return on_host() or (not self.sharded and self.matrix.size <= most)
 
     def copied(self, f: Callable[[Array], Array]) -> "Dense":
         return Dense(f(self.entries()))
 
     def diagonal(self) -> Array:
-        return jnp.diagonal(self.entries())
+        return xp.diagonal(self.entries())
 
     def shifted(self, shift: Array) -> "Dense":
-        return _Shifted(self.entries(), shift, spread=self.spread)
+        return self.map_entries(lambda i, j, entry: xp.where(i == j, entry - shift, entry))
 
     def map_entries(self, f: Callable[[Array, Array, Array], Array]) -> "Dense":
-        rows, columns = jnp.indices(self.shape, jnp.int32, sparse=True)
+        rows, columns = xp.indices(self.shape, xp.int32, sparse=True)
         return Dense(f(rows, columns, self.entries()), spread=self.spread)
 
     def squared_norm(self, factor: Array, flipped: bool) -> Array:
         def total(view: Scaled) -> Array:
-            return jnp.sum(squared(view.entries()))
+            return xp.sum(squared(view.entries()))
 
         view, size = Scaled(self, factor), max(CACHED_ENTRIES // self.shape[1], 2)
         return (
@@ -105,35 +112,9 @@ class Dense(Operator):
 
     def gram(self, factor: Array, flipped: bool) -> Array:
         view = Scaled(self, factor, flipped)
-        if self.sharded or view.shape[0] < 2 * _SLAB_LENGTH:
+        if on_host() or self.sharded or view.shape[0] < 2 * _SLAB_LENGTH:
             return _whole_gram(view)
         return by_platform(lambda: _gram_in_slabs(view), lambda: _whole_gram(view))
-
-
-@pytree
-class _Shifted(Dense):
-    """A − shift·I. The usual shift is zero, and then a product makes no copy of the matrix."""
-
-    shift: Array
-
-    def entries(self) -> Array:
-        return self.matrix - self.shift * jnp.eye(len(self.matrix), dtype=self.dtype)
-
-    def matmul(self, block: Array) -> Array:
-        return self._product(_times, block)
-
-    def rmatmul(self, block: Array) -> Array:
-        return self._product(_adjoint_times, block)
-
-    def _product(self, multiply: Callable[[Array, Array], Array], block: Array) -> Array:
-        return lax.cond(
-            batch_max(self.shift != 0),
-            lambda: multiply(self.entries(), block),
-            lambda: multiply(self.matrix, block),
-        )
-
-    def prepared(self, adjoint: bool = True) -> "Dense":
-        return self
 
 
 def sum_over_slabs(f: Callable[[Any], Any], tree: Any, length: int, axis: int, size: int) -> Any:
@@ -151,14 +132,14 @@ def sum_over_slabs(f: Callable[[Any], Any], tree: Any, length: int, axis: int, s
         def part(start: Array | int, size: int) -> Any:
             def cut(leaf: Array) -> Array:
                 broadcast = leaf.ndim < 2 or leaf.shape[axis] == 1
-                return leaf if broadcast else lax.dynamic_slice_in_dim(leaf, start, size, axis)
+                return leaf if broadcast else get_rows(leaf, start, size, axis)
 
             return f(jax.tree.map(cut, tree))
 
         def add_slab(index: Array, sums: Any) -> Any:
-            return jax.tree.map(jnp.add, sums, part(index * size, size))
+            return jax.tree.map(xp.add, sums, part(index * size, size))
 
-        return lax.fori_loop(0, count, add_slab, part(length - remainder, remainder))
+        return loop(count, add_slab, part(length - remainder, remainder))
 
     return total(tree)
 
@@ -170,15 +151,15 @@ def _gram_in_slabs(operator: Scaled) -> Array:
     edges = [width * i // count for i in range(count + 1)]
 
     def lower_panels(slab: Scaled) -> list[Array]:
-        entries = lax.optimization_barrier(slab.entries())
+        entries = barrier(slab.entries())
         if count == 1:
             return [inner(entries, entries)]
-        rows = lax.optimization_barrier(adjoint(entries))
+        rows = barrier(adjoint(entries))
         return [matmul(rows[first:], entries[:, first:end]) for first, end in pairwise(edges)]
 
     panels = sum_over_slabs(lower_panels, operator, length, int(operator.flipped), _SLAB_LENGTH)
-    lower = jnp.hstack([jnp.pad(x, ((width - len(x), 0), (0, 0))) for x in panels])
-    return jnp.where(jnp.tri(width, dtype=bool), lower, adjoint(lower))
+    lower = xp.hstack([xp.pad(x, ((width - len(x), 0), (0, 0))) for x in panels])
+    return xp.where(xp.tri(width, dtype=bool), lower, adjoint(lower))
 
 
 def _whole_gram(operator: Scaled) -> Array:
@@ -186,8 +167,8 @@ def _whole_gram(operator: Scaled) -> Array:
         return matmul(matrix, adjoint(matrix)) if operator.flipped else inner(matrix, matrix)
 
     factor, entries = operator.factor.astype(operator.dtype), operator.base.entries()
-    if operator.base.is_cheap_to_copy():
+    if not on_cpu() and operator.base.is_cheap_to_copy():
         return square(entries * factor)
     # Scaling first copies the matrix, so it is done only where squares would leave the range.
-    extreme = batch_max(jnp.abs(jnp.log2(operator.factor)) > 30)
-    return lax.cond(extreme, lambda: square(entries * factor), lambda: square(entries) * factor**2)
+    extreme = xp.abs(xp.log2(operator.factor)) > 30
+    return branch(extreme, lambda: square(entries * factor), lambda: square(entries) * factor**2)

@@ -1,22 +1,24 @@
 """Operators made from JAX functions on arrays or pytrees."""
 
 import dataclasses
+import functools
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxdecomp._jax.control import stored
+from jaxdecomp._backend import on_host, stored, using_numpy, xp
 from jaxdecomp._jax.manual import as_varying, varying_axes
 from jaxdecomp._jax.platform import by_platform
 from jaxdecomp._jax.program import Program, trace
 from jaxdecomp._jax.pytree import pytree, static
-from jaxdecomp._operators.base import Operator
+from jaxdecomp._jax.transforms import own_settings
+from jaxdecomp._operators.public import Operator
 
 
 class _Space(NamedTuple):
@@ -40,7 +42,7 @@ class _Space(NamedTuple):
 
     def split(self, block: Array) -> list[Array]:
         """(..., size, b) to leaves of shape (..., *leaf.shape, b)."""
-        pieces = jnp.split(block, np.cumsum([leaf.size for leaf in self.leaves])[:-1], axis=-2)
+        pieces = xp.split(block, np.cumsum([leaf.size for leaf in self.leaves])[:-1], axis=-2)
         return [
             piece.reshape(*block.shape[:-2], *leaf.shape, block.shape[-1])
             for piece, leaf in zip(pieces, self.leaves, strict=True)
@@ -48,7 +50,7 @@ class _Space(NamedTuple):
 
     def join(self, arrays: list[Array]) -> Array:
         """Leaves of shape (*leaf.shape, b) to (size, b)."""
-        return jnp.concatenate([x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) for x in arrays])
+        return xp.concatenate([x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) for x in arrays])
 
 
 @pytree
@@ -59,8 +61,6 @@ class Function(Operator):
     backward: Program | None
     spaces: tuple[_Space, _Space] = static()  # the range, then the domain
     is_hessian: bool = static(default=False)
-
-    noisy: ClassVar[bool] = True
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -84,16 +84,33 @@ class Function(Operator):
         return self.forward.work > 256 * self.shape[1]
 
     def matmul(self, block: Array) -> Array:
+        if on_host():
+            return self._from_host(block, adjoint=False)
         return self._on_columns(self.forward, block, *self.spaces)
 
     def rmatmul(self, block: Array) -> Array:
         if self.self_adjoint:
             return self.matmul(block)
+        if on_host():
+            return self._from_host(block, adjoint=True)
         return self._on_columns(self.backward or self._derived_adjoint, block, *self.spaces[::-1])
 
     def prepared(self, adjoint: bool = True) -> "Function":
         backward = self.backward.hoisted() if self.backward and adjoint else self.backward
         return dataclasses.replace(self, forward=self.forward.hoisted(), backward=backward)
+
+    def _from_host(self, block: Any, adjoint: bool) -> Any:
+        """The product is compiled once, for one width, whatever blocks a solver asks for."""
+        (length, count), width = block.shape, self._width
+        groups = np.zeros((-(-count // width) * width, length), self.dtype)
+        groups[:count] = block.T
+        with using_numpy(False):
+            images = [_product(self, x, adjoint) for x in groups.reshape(-1, width, length)]
+        return np.concatenate([np.asarray(x) for x in images])[:count].T
+
+    @functools.cached_property
+    def _width(self) -> int:
+        return 4 if self.forward.reads_a_matrix else 1
 
     def _derived_adjoint(self, leaves: list[Array]) -> list[Array]:
         # Unlike `linear_transpose`, `vjp` sees through a `custom_vjp`. It gives Aᵀ, not Aᴴ.
@@ -115,7 +132,14 @@ class Function(Operator):
             return [jnp.moveaxis(x, 0, -1) for x in images]
 
         with jax.default_matmul_precision("highest"):
-            images = by_platform(in_turn, together) if self.forward.fills_a_cpu else together()
+            if block.shape[1] == 1:
+                images = [y[..., None] for y in apply([x[..., 0] for x in leaves])]
+            else:
+                try:
+                    is_large = self.forward.fills_a_cpu
+                    images = by_platform(in_turn, together) if is_large else together()
+                except NotImplementedError:  # a primitive with no batching rule
+                    images = in_turn()
         return target.join([image.astype(self.dtype) for image in images])
 
     def unflatten(self, block: Array, axis: int) -> Any:
@@ -123,7 +147,13 @@ class Function(Operator):
         return jax.tree.unflatten(space.structure, space.split(block))
 
     def flatten(self, vectors: Any, axis: int) -> Array:
-        return self.spaces[axis].join([jnp.asarray(x) for x in jax.tree.leaves(vectors)])
+        return self.spaces[axis].join([xp.asarray(x) for x in jax.tree.leaves(vectors)])
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _product(a: Function, rows: Array, adjoint: bool) -> Array:
+    with own_settings():
+        return (a.rmatmul if adjoint else a.matmul)(rows.T).T
 
 
 def _describe(leaf: Any) -> jax.ShapeDtypeStruct:

@@ -6,15 +6,22 @@ from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 from jax import Array, lax
 
-from jaxdecomp._jax.control import batch_max, when
+from jaxdecomp._backend import (
+    batch_max,
+    constant,
+    loop,
+    on_host,
+    when,
+    xp,
+)
 from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._jax.rules import Along, with_tangent
-from jaxdecomp._kernels.products import squared
+from jaxdecomp._linalg.products import squared
 from jaxdecomp._operators.base import Operator
 
 # An accelerator keeps the last axis apart, or it would cut that up again in each product.
@@ -25,6 +32,8 @@ _CHUNKS_PER_STEP = 1024
 
 
 def _take(array: Array, index: Array) -> Array:
+    if on_host():
+        return array.take(index, axis=0)
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
@@ -32,13 +41,16 @@ def _sorting(index: Array, known: Array | None) -> Array:
     """The permutation that sorts `index`, unless it is `known` already."""
     if known is not None:
         return known
-    as_it_is = jnp.arange(len(index), dtype=index.dtype)
-    unsorted = jnp.any(index[1:] < index[:-1])
-    return when(unsorted, lambda: jnp.argsort(index, stable=False).astype(index.dtype), as_it_is)
+    as_it_is = xp.arange(len(index), dtype=index.dtype)
+    unsorted = xp.any(index[1:] < index[:-1])
+    return when(unsorted, lambda: xp.argsort(index, stable=False).astype(index.dtype), as_it_is)
 
 
 def _sum_into(length: int, index: Array, terms: Array) -> Array:
-    total = jnp.zeros((length, *terms.shape[1:]), terms.dtype)
+    total = xp.zeros((length, *terms.shape[1:]), terms.dtype)
+    if on_host():
+        np.add.at(np.asarray(total), index, terms)
+        return total
     return total.at[index].add(terms, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
@@ -75,32 +87,36 @@ class Sparse(Operator):
         return Sparse(self.data.conj(), self.columns, self.rows, size, self.column_order)
 
     def matmul(self, block: Array) -> Array:
+        if on_host():
+            return scipy.sparse.coo_array((self.data, (self.rows, self.columns)), self.size) @ block
         return _sum_into(self.size[0], self.rows, self.data[:, None] * self.at_columns(block))
 
     def rmatmul(self, block: Array) -> Array:
         return self.adjoint().matmul(block)
 
     def entries(self) -> Array:
-        return jnp.zeros(self.size, self.dtype).at[self.rows, self.columns].add(self.data)
+        if on_host():
+            return _compressed(self).toarray()
+        return xp.zeros(self.size, self.dtype).at[self.rows, self.columns].add(self.data)
 
     def prepared(self, adjoint: bool = True) -> Operator:
+        if on_host():
+            return _Compressed(_compressed(self))
         # XLA drops the adjoint's layout, and its sort, where nothing uses it.
-        fixed = lax.stop_gradient(self)
+        fixed = constant(self)
         return _Packed(self, _pack(fixed), _pack(fixed.adjoint()) if adjoint else None)
 
     def diagonal(self) -> Array:
-        return self.count_by_column(jnp.where(self.rows == self.columns, self.data, 0))
+        return self.count_by_column(xp.where(self.rows == self.columns, self.data, 0))
 
     def shifted(self, shift: Array) -> "Sparse":
-        """Each row's last stored diagonal entry takes the shift, so every row must have one."""
-        position = jnp.arange(len(self.data), dtype=self.rows.dtype)
-        on_diagonal = jnp.where((self.rows == self.columns) & (self.data != 0), position, -1)
-        last = jnp.full(self.size[0], -1, position.dtype).at[self.rows].max(on_diagonal)
-        data = self.data - jnp.where(self.at_rows(last) == position, shift, 0).astype(self.dtype)
-        return dataclasses.replace(self, data=data)
+        """A row's stored diagonal entries share the shift, so every row must have one."""
+        on_diagonal = ((self.rows == self.columns) & (self.data != 0)).astype(self.dtype)
+        shares = on_diagonal / self.at_rows(xp.maximum(self.count_by_column(on_diagonal).real, 1))
+        return dataclasses.replace(self, data=self.data - shift * shares)
 
     def squared_norm(self, factor: Array, flipped: bool) -> Array:
-        return jnp.sum(squared(self.without_duplicates()[0].data * factor))
+        return xp.sum(squared(self.without_duplicates()[0].data * factor))
 
     def map_entries(self, f: Callable[[Array, Array, Array], Array]) -> "Sparse":
         return dataclasses.replace(self, data=f(self.rows, self.columns, self.data))
@@ -122,22 +138,66 @@ class Sparse(Operator):
         A scatter adds one by one, and on repeated values its error grows with their number. So
         runs of about √rows terms are summed first.
         """
+        if on_host():
+            wide = terms.astype(np.promote_types(terms.dtype, float))
+            return self.count_by_column(wide).astype(terms.dtype)
         order = _sorting(self.columns, self.column_order)
         stored, run = len(order), math.isqrt(self.size[0]) + 1
-        runs = jnp.arange(stored, dtype=self.columns.dtype) // run
+        runs = xp.arange(stored, dtype=self.columns.dtype) // run
         slots, count = self.columns + _sum_into(stored, order, runs), self.size[1] + stored // run
-        owners = jnp.zeros(count, slots.dtype).at[slots].set(self.columns)
+        owners = xp.zeros(count, slots.dtype).at[slots].set(self.columns)
         return _sum_into(self.size[1], owners, _sum_into(count, slots, terms))
 
     def without_duplicates(self) -> tuple["Sparse", Array]:
         """The same matrix with each position summed into one entry, and a mask of those."""
         if self.unique:
-            return self, jnp.ones(len(self.data), bool)
+            return self, xp.ones(len(self.data), bool)
+        if on_host():
+            summed = _compressed(self).tocoo(copy=True)
+            summed.sum_duplicates()
+            unique = Sparse(summed.data, summed.row, summed.col, self.size, unique=True)
+            return unique.without_duplicates()
         rows, columns, data = lax.sort((self.rows, self.columns, self.data), num_keys=2)
-        first = (jnp.diff(rows, prepend=-1) != 0) | (jnp.diff(columns, prepend=-1) != 0)
-        owner = lax.cummax(jnp.where(first, jnp.arange(len(data)), 0))
-        data = jnp.zeros_like(data).at[owner].add(data)
+        first = (xp.diff(rows, prepend=-1) != 0) | (xp.diff(columns, prepend=-1) != 0)
+        owner = lax.cummax(xp.where(first, xp.arange(len(data)), 0))
+        data = xp.zeros_like(data).at[owner].add(data)
         return Sparse(data, rows, columns, self.size, sorted_by_row=True), first
+
+
+def _compressed(a: Sparse) -> Any:
+    if not a.sorted_by_row:
+        return scipy.sparse.csr_array((a.data, (a.rows, a.columns)), a.size)
+    starts = np.searchsorted(a.rows, np.arange(a.size[0] + 1, dtype=np.int32)).astype(np.int32)
+    return scipy.sparse.csr_array((a.data, a.columns, starts), a.size)
+
+
+@pytree
+class _Compressed(Operator):
+    """On the host, SciPy multiplies."""
+
+    matrix: Any
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.matrix.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.matrix.dtype
+
+    def matmul(self, block: Array) -> Array:
+        return self.matrix @ block
+
+    def rmatmul(self, block: Array) -> Array:
+        return (self.matrix.T @ block.conj()).conj()
+
+    def entries(self) -> Array:
+        return self.matrix.toarray()
+
+    def squared_norm(self, factor: Array, flipped: bool) -> Array:
+        summed = self.matrix.copy()
+        summed.sum_duplicates()
+        return xp.sum(squared(summed.data * factor))
 
 
 class _Layout(NamedTuple):
@@ -160,27 +220,27 @@ def _pack(matrix: Sparse) -> _Layout:
         order = _sorting(rows, matrix.row_order)
         columns, data = _take(columns, order), _take(data, order)
     width = min(math.ceil(1.2 * stored / row_count), _MAX_WIDTH)
-    lengths = _sum_into(row_count, rows, jnp.ones_like(rows))
-    ends = jnp.cumsum(lengths, dtype=rows.dtype)
+    lengths = _sum_into(row_count, rows, xp.ones_like(rows))
+    ends = xp.cumsum(lengths, dtype=rows.dtype)
     starts = ends - lengths
 
     def chunks(first: Array, end: Array) -> tuple[Slots, Slots]:
-        position = first[..., None] + jnp.arange(width, dtype=rows.dtype)
-        clipped = jnp.minimum(position, stored - 1)
+        position = first[..., None] + xp.arange(width, dtype=rows.dtype)
+        clipped = xp.minimum(position, stored - 1)
         inside = position < end[..., None]
-        found = jnp.where(inside, _take(data, clipped), 0), _take(columns, clipped)
+        found = xp.where(inside, _take(data, clipped), 0), _take(columns, clipped)
         return found if on_cpu() else (_slots(found[0]), _slots(found[1]))
 
-    extra = jnp.maximum(lengths - 1, 0) // width
-    extra_ends = jnp.cumsum(extra, dtype=rows.dtype)
+    extra = xp.maximum(lengths - 1, 0) // width
+    extra_ends = xp.cumsum(extra, dtype=rows.dtype)
     per_step = min(_CHUNKS_PER_STEP, stored // width + 1)
-    slot = jnp.arange(math.ceil((stored // width + 1) / per_step) * per_step, dtype=rows.dtype)
+    slot = xp.arange(math.ceil((stored // width + 1) / per_step) * per_step, dtype=rows.dtype)
     slot = slot.reshape(-1, per_step)
     # Slots past the last chunk fall to the last row, beyond its end, and so come out empty.
-    owner = jnp.minimum(jnp.searchsorted(extra_ends, slot, side="right"), row_count - 1)
+    owner = xp.minimum(xp.searchsorted(extra_ends, slot, side="right"), row_count - 1)
     number = slot - (extra_ends - extra)[owner] + 1
     tail = chunks(starts[owner] + number * width, ends[owner])
-    owner = jnp.where(slot < extra_ends[-1], owner, slot % row_count)  # or their sums would queue
+    owner = xp.where(slot < extra_ends[-1], owner, slot % row_count)  # or their sums would queue
     return _Layout(chunks(starts, ends), tail, owner, -(-extra_ends[-1] // per_step))
 
 
@@ -195,18 +255,15 @@ def _chunk_sums(data: Slots, columns: Slots, block: Array) -> Array:
     return sum(terms[1:], terms[0])
 
 
-def _add_product(
-    total: Array | float, factor: Array | float, layout: _Layout, block: Array
-) -> Array:
+def _product(layout: _Layout, block: Array) -> Array:
     def add_tail(groups: Array | slice, total: Array) -> Array:
         data, columns = jax.tree.map(lambda x: x[groups], layout.tail)
-        sums = _chunk_sums(data, columns, block)
-        return total.at[layout.tail_rows[groups]].add(factor * sums)
+        return total.at[layout.tail_rows[groups]].add(_chunk_sums(data, columns, block))
 
-    head = total + factor * _chunk_sums(*layout.head, block)
+    head = _chunk_sums(*layout.head, block)
     if not on_cpu():
         return add_tail(slice(None), head)
-    return lax.fori_loop(0, batch_max(layout.tail_steps), add_tail, head)
+    return loop(batch_max(layout.tail_steps), add_tail, head)
 
 
 def _plain_tangent(along: Along, *_: Any) -> Array:
@@ -216,7 +273,7 @@ def _plain_tangent(along: Along, *_: Any) -> Array:
 @with_tangent(_plain_tangent)
 def _packed_product(source: Sparse, layout: _Layout, block: Array) -> Array:
     """`source.matmul(block)`. Derivatives take the plain product, which JAX can transpose."""
-    return _add_product(0.0, 1.0, layout, block)
+    return _product(layout, block)
 
 
 @pytree
@@ -235,9 +292,6 @@ class _Packed(Operator):
 
     def matmul(self, block: Array) -> Array:
         return _packed_product(self.source, self.forward, block)
-
-    def added_to(self, total: Array, factor: Array, block: Array) -> Array:
-        return _add_product(total, factor, self.forward, block)
 
     def rmatmul(self, block: Array) -> Array:
         if self.backward is None:

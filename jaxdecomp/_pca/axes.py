@@ -4,15 +4,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.tree_util import Partial
 
+from jaxdecomp._backend import constant, when, xp
 from jaxdecomp._failure import Info, rescaled
-from jaxdecomp._jax.control import when
 from jaxdecomp._jax.rules import vanishing
-from jaxdecomp._kernels.products import adjoint, inner, matmul, real_diagonal, squared
-from jaxdecomp._kernels.scaling import epsilon, power_of_two, reciprocal, root
+from jaxdecomp._linalg.products import adjoint, inner, matmul, real_diagonal, squared
+from jaxdecomp._linalg.scaling import epsilon, power_of_two, reciprocal, root
 from jaxdecomp._pca.data import length
 from jaxdecomp._pca.result import PCAResult
 from jaxdecomp._rounding import CANCELLED, CONSTANT, MAX_FLOOR, NULL
@@ -39,13 +38,13 @@ def choose_scaling(unit: Array, variance: Array, resolution: Array, standardize:
     """`variance` is each column's, in units of `unit`², and `resolution` its entries' rounding."""
     if standardize:
         deviation = root(variance)
-        deviation = jnp.where(deviation * unit <= CONSTANT * resolution, 0, deviation)
-        factor, size = reciprocal(deviation), jnp.ones((), unit.dtype)
-        scale = jnp.where(deviation > 0, deviation * unit, 1)
+        deviation = xp.where(deviation * unit <= CONSTANT * resolution, 0, deviation)
+        factor, size = reciprocal(deviation), xp.ones((), unit.dtype)
+        scale = xp.where(deviation > 0, deviation * unit, 1)
     else:
-        size = power_of_two(jnp.max(unit))
-        factor, scale = length(unit) / size, jnp.ones_like(unit)
-    return Scaling(factor, scale, size, jnp.sum(variance * factor * factor))
+        size = power_of_two(xp.max(unit))
+        factor, scale = length(unit) / size, xp.ones_like(unit)
+    return Scaling(factor, scale, size, xp.sum(variance * factor * factor))
 
 
 class Axes(NamedTuple):
@@ -58,7 +57,7 @@ class Axes(NamedTuple):
 
 
 def _power(exponent: float, variances: Array) -> Array:
-    return jnp.where(variances > 0, jnp.where(variances > 0, variances, 1) ** exponent, 0)
+    return xp.where(variances > 0, xp.where(variances > 0, variances, 1) ** exponent, 0)
 
 
 def pca_result(
@@ -72,12 +71,12 @@ def pca_result(
     encoder = decoder = axes.vectors
     if recipe.whiten:
         # V Λ^p is Q T^p Qᴴ V. Through the core, its derivative keeps the coupling at ties.
-        turn, null = inner(axes.basis, axes.vectors), lax.stop_gradient(axes.floor) ** 2 / NULL
+        turn, null = inner(axes.basis, axes.vectors), constant(axes.floor) ** 2 / NULL
 
         def power(exponent: float) -> Array:
             curve = Curve.of(Partial(partial(_power, exponent)), axes.core, null)
             scaled = matmul(axes.basis, matmul(hermitian_function(curve, axes.core), turn))
-            return jnp.where(curve.points > 0, scaled, 0)
+            return xp.where(curve.points > 0, scaled, 0)
 
         size = scaling.size.astype(encoder.dtype)
         encoder, decoder = power(-0.5) / size, power(0.5) * size
@@ -94,7 +93,7 @@ def pca_result(
         / max(len(axes.basis) - len(deviations), 1)
         * scaling.size
         * scaling.size,
-        info=rescaled(info, scaling.size * lax.stop_gradient(sqrt_degrees)),
+        info=rescaled(info, scaling.size * constant(sqrt_degrees)),
         _mean_low=mean[1],
         _encoder=encoder,
         _decoder=adjoint(decoder),
@@ -112,20 +111,20 @@ def variance_outside(
     Column by column, so that one in large units does not drown the others. Where the difference
     cancels even so, it is measured on the `entries` of the deviations, if there are any.
     """
-    live = jnp.sum(variances) - jnp.sum(real_diagonal(core))
+    live = xp.sum(variances) - xp.sum(real_diagonal(core))
     if basis.shape[0] == basis.shape[1]:
-        return jnp.zeros_like(live)
-    (variances, basis, core), eps = lax.stop_gradient((variances, basis, core)), epsilon(live.dtype)
-    left = variances - jnp.sum(squared(basis) * real_diagonal(core), axis=1)
-    rest = jnp.sum(jnp.where(left > MAX_FLOOR * eps * variances, left, 0))
+        return xp.zeros_like(live)
+    (variances, basis, core), eps = constant((variances, basis, core)), epsilon(live.dtype)
+    left = variances - xp.sum(squared(basis) * real_diagonal(core), axis=1)
+    rest = xp.sum(xp.where(left > MAX_FLOOR * eps * variances, left, 0))
 
     def measured() -> Array:
         assert entries is not None
         rows = entries()
         for _ in range(2):
-            rows -= matmul(matmul(rows, basis), adjoint(basis))
-        return jnp.sum(squared(rows))
+            rows = rows - matmul(matmul(rows, basis), adjoint(basis))
+        return xp.sum(squared(rows))
 
     if entries is not None:
-        rest = when(rest < CANCELLED * eps * jnp.sum(variances), measured, rest)
+        rest = when(rest < CANCELLED * eps * xp.sum(variances), measured, rest)
     return rest + vanishing(live)

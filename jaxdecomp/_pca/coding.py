@@ -6,23 +6,23 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.tree_util import Partial
 
-from jaxdecomp._jax.control import when
-from jaxdecomp._jax.double import in_double, may_double
-from jaxdecomp._jax.transforms import compiled, is_traced, over_batch
-from jaxdecomp._kernels.products import adjoint, inner, matmul, real_diagonal, squared
-from jaxdecomp._kernels.scaling import epsilon, root
+from jaxdecomp._backend import barrier, constant, loop, on_host, when, xp
+from jaxdecomp._jax.dispatch import dispatched
+from jaxdecomp._jax.double import call_in_double, may_call_in_double
+from jaxdecomp._jax.transforms import is_traced, over_batch
+from jaxdecomp._linalg.products import adjoint, inner, matmul, real_diagonal, squared
+from jaxdecomp._linalg.scaling import epsilon, root
+from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.centred import Centred
 from jaxdecomp._operators.convert import as_array, as_numbers
 from jaxdecomp._operators.dense import Dense
 from jaxdecomp._pca.data import Data, as_data, as_weights, is_array_like, shifted
 from jaxdecomp._pca.holes import holes_as_nan
 from jaxdecomp._pca.likelihood import Gaussian, log_density, posterior
-from jaxdecomp._pca.padding import may_pad, with_spare_rows
 from jaxdecomp._rounding import CANCELLED
 from jaxdecomp._subspace.matrix_function import Curve, hermitian_function
 
@@ -40,32 +40,32 @@ class Variances(NamedTuple):
     def least(self) -> Array:
         """The variance that stands for any below it, which are rounding error."""
         info, mean = (
-            jnp.finfo(self.noise.dtype),
-            jnp.sum(real_diagonal(self.core)) / len(self.basis),
+            xp.finfo(self.noise.dtype),
+            xp.sum(real_diagonal(self.core)) / len(self.basis),
         )
-        return lax.stop_gradient(jnp.maximum(info.eps**2 * mean, info.tiny))
+        return constant(xp.maximum(info.eps**2 * mean, info.tiny))
 
     @property
     def resolved_noise(self) -> Array:
         """With all components, any share of the least variance may be called noise."""
-        (d, k), variances = self.basis.shape, lax.stop_gradient(real_diagonal(self.core))
-        return jnp.maximum(self.noise if k < d else variances[-1] / 2, self.least)
+        (d, k), variances = self.basis.shape, constant(real_diagonal(self.core))
+        return xp.maximum(self.noise if k < d else variances[-1] / 2, self.least)
 
     def of_core(self, f: Callable[[Array, Array], Array]) -> Array:
         """The matrix function f(noise, core), with no variance below the noise."""
         if not self.core.size:
             return self.core
-        errors = epsilon(self.core.dtype) / 4 * jnp.abs(real_diagonal(self.core))
+        errors = epsilon(self.core.dtype) / 4 * xp.abs(real_diagonal(self.core))
         curve = Curve.of(Partial(partial(_above_noise, f), self.resolved_noise), self.core, errors)
         return hermitian_function(curve, self.core)
 
     def gaussian(self) -> Gaussian:
         loadings = matmul(self.of_core(lambda noise, w: root(w - noise)), adjoint(self.basis))
-        return Gaussian(loadings, jnp.zeros_like(self.noise), jnp.sqrt(self.resolved_noise))
+        return Gaussian(loadings, xp.zeros_like(self.noise), xp.sqrt(self.resolved_noise))
 
 
 def _above_noise(f: Callable[[Array, Array], Array], noise: Array, variances: Array) -> Array:
-    return f(noise, jnp.where(variances >= noise, variances, noise))
+    return f(noise, xp.where(variances >= noise, variances, noise))
 
 
 class Coding(NamedTuple):
@@ -89,32 +89,27 @@ class Coding(NamedTuple):
     def log_densities(self, x: Any, variances: Variances) -> Array:
         return self._by_row(_log_densities, x, variances, 0)
 
-    def _by_row(
-        self, program: Callable[..., Array], x: Any, variances: Variances | None, axes: int
-    ) -> Array:
+    def _by_row(self, program: Any, x: Any, variances: Variances | None, axes: int) -> Array:
         """`program` gives each row so many `axes`."""
         is_dense = variances is not None and is_array_like(x)
         x = holes_as_nan(x) if is_dense else x
         holes = is_dense and (is_traced(x) or bool(np.isnan(jax.device_get(x)).any()))
-        x = as_numbers(x) if is_array_like(x) else x
-        # Host rows must be copied in any case, and a round number of them seldom compiles.
-        count = len(x) if may_pad(x) and len(x) > 1 else None
-        data, is_vector = self._rows(x if count is None else with_spare_rows(x, None)[0])
+        data, is_vector = self._rows(x)
+        call = partial(program.jitted if holes else program, holes=holes)
+        arguments = (self, variances), data
         # Filling a row squares the range of the deviations.
-        call, arguments = partial(program, holes=holes), ((self, variances), data)
-        found = in_double(call, *arguments) if holes and may_double(arguments) else call(*arguments)
-        if count is not None:
-            return lax.slice_in_dim(found, 0, count, axis=found.ndim - 1 - axes)
-        return jnp.squeeze(found, -1 - axes) if is_vector else found
+        doubles = holes and may_call_in_double(arguments)
+        found = call_in_double(call, *arguments) if doubles else call(*arguments)
+        return xp.squeeze(found, -1 - axes) if is_vector else found
 
     def decode(self, scores: Any) -> Array:
         scores = as_array(scores) if is_array_like(scores) else as_data(scores).operator
         k = self.decoder.shape[-2]
         if scores.shape[-1:] != (k,):
             raise ValueError(f"expected {k} scores per row, but got shape {scores.shape}")
-        if isinstance(scores, Array) and scores.ndim == 1:
-            return jnp.squeeze(_inverse_transform(self, Dense(scores[None])), -2)
-        return _inverse_transform(self, Dense(scores) if isinstance(scores, Array) else scores)
+        if not isinstance(scores, Operator) and scores.ndim == 1:
+            return xp.squeeze(_inverse_transform(self, Dense(scores[None])), -2)
+        return _inverse_transform(self, scores if isinstance(scores, Operator) else Dense(scores))
 
     def error(self, x: Any, weights: Any, basis: Array) -> Array:
         """The summed squared distances of the rows from the span of an orthonormal `basis`."""
@@ -148,9 +143,9 @@ def _paired(apply: Any, model: Any, rows: Any, row_batch: tuple[int, ...]) -> Ar
 
 
 def _standardized(model: Coding, data: Data, live: Array | None) -> Centred:
-    dtype = jnp.promote_types(model.mean.dtype, data.operator.dtype)
+    dtype = xp.promote_types(model.mean.dtype, data.operator.dtype)
     # Constants that XLA could see would be added to each other first, and the low part lost.
-    mean, low = lax.optimization_barrier((model.mean[None], model.mean_low[None]))
+    mean, low = barrier((model.mean[None], model.mean_low[None]))
     centred = shifted(data, mean.astype(dtype), low.astype(dtype), live)
     return dataclasses.replace(centred, column=(1 / model.scale[None]).astype(dtype))
 
@@ -161,19 +156,19 @@ Model = tuple[Coding, Variances]
 def _expected(model: Model, data: Data) -> Array:
     """The standardised rows, with each hole at its expected value."""
     rows, gaussian = _with_holes(model[0], data), model[1].gaussian()
-    return jnp.where(
-        jnp.isnan(rows), matmul(posterior(gaussian, rows).latent.T, gaussian.loadings), rows
+    return xp.where(
+        xp.isnan(rows), matmul(posterior(gaussian, rows).latent.T, gaussian.loadings), rows
     )
 
 
 def _with_holes(model: Coding, data: Data) -> Array:
-    holes = jnp.isnan(data.operator.entries())
+    holes = xp.isnan(data.operator.entries())
     # A NaN in any product would reach the gradient.
-    whole = jax.tree.map(lambda x: jnp.where(holes, 0, x), data)
-    return jnp.where(holes, jnp.nan, _standardized(model, whole, None).entries())
+    whole = jax.tree.map(lambda x: xp.where(holes, 0, x), data)
+    return xp.where(holes, xp.nan, _standardized(model, whole, None).entries())
 
 
-@compiled
+@dispatched
 def _transform(model: Model, data: Data, *, holes: bool) -> Array:
     def member(model: Model, data: Data) -> Array:
         if holes:
@@ -183,12 +178,12 @@ def _transform(model: Model, data: Data, *, holes: bool) -> Array:
     return _paired(member, model, data, data.operator.batch_shape)
 
 
-@compiled
+@dispatched
 def _filled(model: Model, data: Data, *, holes: bool) -> Array:
     def member(model: Model, data: Data) -> Array:
         rows, coding = data.operator.entries(), model[0]
         return (
-            jnp.where(jnp.isnan(rows), _expected(model, data) * coding.scale + coding.mean, rows)
+            xp.where(xp.isnan(rows), _expected(model, data) * coding.scale + coding.mean, rows)
             if holes
             else rows
         )
@@ -196,27 +191,27 @@ def _filled(model: Model, data: Data, *, holes: bool) -> Array:
     return _paired(member, model, data, data.operator.batch_shape)
 
 
-@compiled
+@dispatched
 def _log_densities(model: Model, data: Data, *, holes: bool) -> Array:
     def member(model: Model, data: Data) -> Array:
         (coding, variances), (d, k) = model, model[1].basis.shape
-        is_complex = jnp.iscomplexobj(variances.basis)
-        stretch = jnp.log(coding.scale) * (1 + is_complex)
+        is_complex = xp.iscomplexobj(variances.basis)
+        stretch = xp.log(coding.scale) * (1 + is_complex)
         if holes:
             rows = _with_holes(coding, data)
-            return posterior(variances.gaussian(), rows).log_density - jnp.sum(
-                jnp.where(jnp.isnan(rows), 0, stretch), axis=1
+            return posterior(variances.gaussian(), rows).log_density - xp.sum(
+                xp.where(xp.isnan(rows), 0, stretch), axis=1
             )
         centred, noise = _standardized(coding, data, None), variances.resolved_noise
         scores = centred.matmul(variances.basis)
-        whitened = matmul(scores, variances.of_core(lambda _, w: lax.rsqrt(w)))
-        distance = jnp.sum(squared(whitened), axis=1)
+        whitened = matmul(scores, variances.of_core(lambda _, w: w**-0.5))
+        distance = xp.sum(squared(whitened), axis=1)
         if k < d:
             distance += _squares_outside(centred, scores, variances.basis) / noise
-        log_determinant = jnp.trace(variances.of_core(lambda _, w: jnp.log(w))).real + (
+        log_determinant = xp.trace(variances.of_core(lambda _, w: xp.log(w))).real + (
             d - k
-        ) * jnp.log(noise)
-        return log_density(d, log_determinant, distance, is_complex) - jnp.sum(stretch)
+        ) * xp.log(noise)
+        return log_density(d, log_determinant, distance, is_complex) - xp.sum(stretch)
 
     return _paired(member, model, data, data.operator.batch_shape)
 
@@ -224,25 +219,24 @@ def _log_densities(model: Model, data: Data, *, holes: bool) -> Array:
 def _squares_outside(centred: Centred, scores: Array, basis: Array) -> Array:
     """Each row's squared distance from the span of the basis."""
     if isinstance(centred, Dense):
-        return jnp.sum(squared(centred.entries() - matmul(scores, adjoint(basis))), axis=1)
+        return xp.sum(squared(centred.entries() - matmul(scores, adjoint(basis))), axis=1)
     d, whole = len(basis), centred.row_squares()
-    rest = jnp.maximum(whole - jnp.sum(squared(scores), axis=1), 0)
+    rest = xp.maximum(whole - xp.sum(squared(scores), axis=1), 0)
 
-    @jax.checkpoint
-    def add_columns(total: Array, first: Array) -> tuple[Array, None]:
-        picks = (jnp.arange(d)[:, None] == first + jnp.arange(_COLUMNS_AT_ONCE)).astype(basis.dtype)
+    def of_columns(first: Array) -> Array:
+        picks = (xp.arange(d)[:, None] == first + xp.arange(_COLUMNS_AT_ONCE)).astype(basis.dtype)
         errors = centred.matmul(picks) - matmul(scores, inner(basis, picks))
-        return total + jnp.sum(squared(errors), axis=1), None
+        return xp.sum(squared(errors), axis=1)
 
     def measured() -> Array:
-        return lax.scan(add_columns, jnp.zeros_like(rest), jnp.arange(0, d, _COLUMNS_AT_ONCE))[0]
+        part = of_columns if on_host() else jax.checkpoint(of_columns)
+        steps = -(-d // _COLUMNS_AT_ONCE)
+        return loop(steps, lambda i, total: total + part(i * _COLUMNS_AT_ONCE), xp.zeros_like(rest))
 
-    return when(
-        jnp.sum(rest) < 8 * CANCELLED * epsilon(rest.dtype) * jnp.sum(whole), measured, rest
-    )
+    return when(xp.sum(rest) < 8 * CANCELLED * epsilon(rest.dtype) * xp.sum(whole), measured, rest)
 
 
-@compiled
+@dispatched
 def _inverse_transform(model: Coding, scores: Any) -> Array:
     def member(model: Coding, scores: Any) -> Array:
         return scores.matmul(model.decoder) * model.scale.astype(model.mean.dtype) + model.mean
@@ -250,13 +244,13 @@ def _inverse_transform(model: Coding, scores: Any) -> Array:
     return _paired(member, model, scores, scores.batch_shape)
 
 
-@compiled
+@dispatched
 def _reconstruction_error(model: Coding, data: Data, weights: Array | None) -> Array:
     def member(model: Coding, rows: tuple[Data, Array | None]) -> Array:
         data, weights = rows
-        w = jnp.ones(data.operator.shape[0], model.scale.dtype) if weights is None else weights
+        w = xp.ones(data.operator.shape[0], model.scale.dtype) if weights is None else weights
         centred = _standardized(model, data, None if weights is None else w[:, None] != 0)
         rest = _squares_outside(centred, centred.matmul(model.encoder), model.encoder)
-        return jnp.sum(jnp.where(w != 0, w * rest, 0))
+        return xp.sum(xp.where(w != 0, w * rest, 0))
 
     return _paired(member, model, (data, weights), data.operator.batch_shape)

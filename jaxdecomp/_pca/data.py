@@ -4,15 +4,19 @@ import dataclasses
 import functools
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
-from jax import Array, lax
+from jax import Array
 from jax.experimental.sparse import JAXSparse
 
-from jaxdecomp._jax.control import select
-from jaxdecomp._kernels.products import squared
-from jaxdecomp._kernels.scaling import epsilon, power_of_two, reciprocal, root
+from jaxdecomp._backend import (
+    barrier,
+    constant,
+    select,
+    xp,
+)
+from jaxdecomp._linalg.products import squared
+from jaxdecomp._linalg.scaling import epsilon, power_of_two, reciprocal, root
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.centred import Centred, CentredDense, CentredImplicitly, Elementwise
 from jaxdecomp._operators.convert import (
@@ -24,7 +28,6 @@ from jaxdecomp._operators.convert import (
 )
 from jaxdecomp._operators.dense import Dense
 from jaxdecomp._operators.sparse import Sparse
-from jaxdecomp._pca.padding import with_spare_rows
 from jaxdecomp._status import Status, fault, first_fault
 
 _FAINT = 1e-3
@@ -58,40 +61,38 @@ def _narrowed_away(numbers: Array | np.ndarray, dtype: np.dtype) -> Array | None
     if numbers.size == 0 or np.can_cast(numbers.dtype, dtype) or numbers.dtype.itemsize < 4:
         return None
     if isinstance(numbers, Array):  # int32 or int64: split so that each part converts exactly
-        coarse = numbers & ~jnp.array(0xFFF, numbers.dtype)
+        coarse = numbers & ~xp.array(0xFFF, numbers.dtype)
         return coarse.astype(dtype) - numbers.astype(dtype) + (numbers - coarse).astype(dtype)
     with np.errstate(over="ignore", invalid="ignore"):
-        return jnp.asarray((numbers - numbers.astype(dtype)).astype(dtype))
+        return (numbers - numbers.astype(dtype)).astype(dtype)
 
 
 def as_weights(weights: Any, operator: Operator) -> Array | None:
     if weights is None:
         return None
     weights, shape = as_array(weights), (*operator.batch_shape, operator.shape[0])
-    if jnp.iscomplexobj(weights) or weights.shape not in (shape, shape[-1:]):
+    if xp.iscomplexobj(weights) or weights.shape not in (shape, shape[-1:]):
         raise ValueError(
             f"weights must be real, one per row, of shape {shape}; "
             f"got {weights.dtype}{list(weights.shape)}"
         )
-    return jnp.broadcast_to(weights.astype(jnp.finfo(operator.dtype).dtype), shape)
+    weights = weights.astype(xp.finfo(operator.dtype).dtype)
+    return weights if weights.shape == shape else xp.broadcast_to(weights, shape)
 
 
-def samples(x: Any, weights: Any, pads: bool) -> tuple[Data, Array | None]:
-    """The data and its weights; if it `pads`, with a round number of rows."""
-    if pads and (weights is None or np.shape(weights) == x.shape[:1]):
-        x, weights = with_spare_rows(x, weights if weights is None else as_numbers(weights))
+def samples(x: Any, weights: Any) -> tuple[Data, Array | None]:
     data = as_data(x)
     return data, as_weights(weights, data.operator)
 
 
 def weight_fault(weights: Array) -> Array:
-    return fault(~jnp.all((weights >= 0) & jnp.isfinite(weights)), Status.BAD_WEIGHTS)
+    return fault(~xp.all((weights >= 0) & xp.isfinite(weights)), Status.BAD_WEIGHTS)
 
 
 def split_sum(large: Array, small: Array) -> tuple[Array, Array]:
     """large + small, and the rounding error of that sum (Knuth's two-sum)."""
     total = large + small
-    fixed, large, small = lax.optimization_barrier(lax.stop_gradient((total, large, small)))
+    fixed, large, small = barrier(constant((total, large, small)))
     taken = fixed - large
     return total, (large - (fixed - taken)) + (small - taken)
 
@@ -99,15 +100,15 @@ def split_sum(large: Array, small: Array) -> tuple[Array, Array]:
 def shifted(data: Data, origin: Array, origin_low: Array, live: Array | None) -> Centred:
     """The `live` rows, or all, less a (1, d) origin, with no digits lost to the origin's size."""
     (operator, low), weighted = data, live is not None
-    live = jnp.ones((operator.shape[0], 1), bool) if live is None else live
-    row, one = live.astype(operator.dtype), jnp.ones_like(origin)
+    live = xp.ones((operator.shape[0], 1), bool) if live is None else live
+    row, one = live.astype(operator.dtype), xp.ones_like(origin)
     if isinstance(operator, Dense):
         if low is None:
             return CentredDense(
                 operator.matrix, origin, origin_low, row, one, weighted, spread=operator.spread
             )
         difference = (operator.matrix - origin) + (low - origin_low)
-        zero = jnp.zeros_like(origin)
+        zero = xp.zeros_like(origin)
         return CentredDense(difference, zero, zero, row, one, weighted, spread=operator.spread)
     if not isinstance(operator, Sparse):
         return CentredImplicitly(operator, None, origin + origin_low, row, one)
@@ -116,11 +117,11 @@ def shifted(data: Data, origin: Array, origin_low: Array, live: Array | None) ->
     # can come off the entries themselves.
     sparse, stored = operator.without_duplicates()
     counted = stored & sparse.at_rows(live[:, 0])
-    full = sparse.count_by_column(counted.astype(jnp.int32)) == jnp.sum(live, dtype=jnp.int32)
-    high, fine = (sparse.at_columns(jnp.where(full, part[0], 0)) for part in (origin, origin_low))
+    full = sparse.count_by_column(counted.astype(xp.int32)) == xp.sum(live, dtype=xp.int32)
+    high, fine = (sparse.at_columns(xp.where(full, part[0], 0)) for part in (origin, origin_low))
     entries = (sparse.data - high) + (-fine if low is None else low - fine)
-    sparse = dataclasses.replace(sparse, data=jnp.where(counted, entries, 0))
-    return CentredImplicitly(sparse, stored, jnp.where(full, 0, origin + origin_low), row, one)
+    sparse = dataclasses.replace(sparse, data=xp.where(counted, entries, 0))
+    return CentredImplicitly(sparse, stored, xp.where(full, 0, origin + origin_low), row, one)
 
 
 class Summary(NamedTuple):
@@ -140,7 +141,7 @@ class Summary(NamedTuple):
 
 def length(unit: Array) -> Array:
     """What each column was divided by. A constant column has `unit` 0, and is left as it is."""
-    return jnp.where(unit == 0, 1, unit)
+    return xp.where(unit == 0, 1, unit)
 
 
 def bessel(concentration: Array) -> Array:
@@ -152,42 +153,43 @@ def bessel(concentration: Array) -> Array:
 def summarize(data: Data, weights: Array | None, center: bool) -> Summary:
     """Statistics of one batch member. Rows of zero weight may hold anything."""
     (count, width), dtype = data.operator.shape, data.operator.dtype
-    given = jnp.ones(count, jnp.finfo(dtype).dtype) if weights is None else weights
-    given = jnp.where(given == 0, 0, given)  # a dropped row gives its weight no gradient
-    weight_unit = power_of_two(jnp.max(given))
+    given = xp.ones(count, xp.finfo(dtype).dtype) if weights is None else weights
+    given = xp.where(given == 0, 0, given)  # a dropped row gives its weight no gradient
+    weight_unit = power_of_two(xp.max(given))
     w = given[:, None] / weight_unit
-    per_weight = reciprocal(jnp.sum(w))
+    per_weight = reciprocal(xp.sum(w))
 
     def average(centred: Centred, f: Elementwise) -> Array:
         total = centred.column_sums(w, f)
         return total * per_weight.astype(total.dtype)
 
     # Deviations from one of the entries are exact, and exactly zero in a constant column.
-    zero = jnp.zeros((1, width), dtype)
+    zero = xp.zeros((1, width), dtype)
     origin, origin_low = _origin(data, weights) if center else (zero, zero)
     centred = shifted(data, origin, origin_low, None if weights is None else w > 0)
     offset = average(centred, lambda z: z) if center else zero
-    spread = average(lax.stop_gradient(centred), jnp.abs)
+    spread = average(constant(centred), xp.abs)
     unit = power_of_two(spread)
     centred = dataclasses.replace(
         centred, offset=centred.offset + offset, column=(1 / unit).astype(dtype)
     )
+    if isinstance(centred, CentredDense):
+        centred = dataclasses.replace(centred, centred=center)
     variance = average(centred, squared)
     mean, mean_low = split_sum(origin, origin_low + offset)
     return Summary(
         deviations=dataclasses.replace(centred, row=root(w * per_weight).astype(dtype)),
         mean=mean,
         mean_low=mean_low,
-        unit=jnp.where(spread > 0, unit, 0),
-        variance=jnp.maximum(variance, 0),
-        resolution=jnp.abs(lax.stop_gradient(mean))
-        * epsilon(dtype) ** (1 + (data.low is not None)),
-        weight=jnp.sum(given),
-        concentration=jnp.sum((w * per_weight) ** 2),
+        unit=xp.where(spread > 0, unit, 0),
+        variance=xp.maximum(variance, 0),
+        resolution=xp.abs(constant(mean)) * epsilon(dtype) ** (1 + (data.low is not None)),
+        weight=xp.sum(given),
+        concentration=xp.sum((w * per_weight) ** 2),
         faint=None if weights is None else w < _FAINT,
         status=first_fault(
             weight_fault(given),
-            fault(~jnp.all(jnp.isfinite(spread) & jnp.isfinite(variance)), Status.NOT_FINITE),
+            fault(~xp.all(xp.isfinite(spread) & xp.isfinite(variance)), Status.NOT_FINITE),
         ),
     )
 
@@ -197,25 +199,25 @@ def _origin(data: Data, weights: Array | None) -> tuple[Array, Array]:
 
     It is the smallest of three, since subtracting an outlier would round all the others away.
     """
-    operator, low = lax.stop_gradient(data)
+    operator, low = constant(data)
     count, width = operator.shape
-    zero = jnp.zeros((1, width), operator.dtype)
+    zero = xp.zeros((1, width), operator.dtype)
     if not isinstance(operator, Dense | Sparse):
         return zero, zero
     rows: Any = 0, count // 2, count - 1
     if weights is not None:
         live = weights > 0
-        rows = jnp.argmax(live), jnp.argmax(weights), count - 1 - jnp.argmax(live[::-1])
+        rows = xp.argmax(live), xp.argmax(weights), count - 1 - xp.argmax(live[::-1])
 
     def pick(entries: Array, row: Array | int) -> Array:
         if isinstance(operator, Sparse):
-            return operator.count_by_column(jnp.where(operator.rows == row, entries, 0))[None]
+            return operator.count_by_column(xp.where(operator.rows == row, entries, 0))[None]
         if isinstance(row, int):
             return entries[row : row + 1]
         # A masked sum, since an index would gather a sharded matrix.
-        return jnp.where(jnp.arange(count)[:, None] == row, entries, 0).sum(0, keepdims=True)
+        return xp.where(xp.arange(count)[:, None] == row, entries, 0).sum(0, keepdims=True)
 
     high = operator.matrix if isinstance(operator, Dense) else operator.data
     found = [(pick(high, row), zero if low is None else pick(low, row)) for row in rows]
-    least = functools.reduce(lambda a, b: select(jnp.abs(b[0]) < jnp.abs(a[0]), b, a), found)
-    return least if weights is None else select(jnp.any(live), least, (zero, zero))
+    least = functools.reduce(lambda a, b: select(xp.abs(b[0]) < xp.abs(a[0]), b, a), found)
+    return least if weights is None else select(xp.any(live), least, (zero, zero))

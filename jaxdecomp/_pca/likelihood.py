@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdecomp._jax.control import batch_max
+from jaxdecomp._backend import batch_max
 from jaxdecomp._jax.platform import on_cpu
-from jaxdecomp._kernels.graded import graded_eigh
-from jaxdecomp._kernels.products import adjoint, column_sums, inner, matmul, real_diagonal, squared
-from jaxdecomp._kernels.scaling import epsilon, reciprocal
-from jaxdecomp._kernels.sweep import inverses
+from jaxdecomp._linalg.graded import graded_eigh
+from jaxdecomp._linalg.products import adjoint, column_sums, inner, matmul, real_diagonal, squared
+from jaxdecomp._linalg.scaling import epsilon, reciprocal
+from jaxdecomp._linalg.sweep import inverses
 from jaxdecomp._operators.dense import CACHED_ENTRIES, sum_over_slabs
 
 # A sum over up to this many components is written out, which a CPU runs ten times as fast.

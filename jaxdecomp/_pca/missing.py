@@ -9,16 +9,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdecomp._api.options import start_from_rows
+from jaxdecomp._backend import batch_max, select
 from jaxdecomp._failure import make_info
-from jaxdecomp._jax.control import batch_max, select
 from jaxdecomp._jax.rules import Along, deferred, linear_solve, with_tangent
 from jaxdecomp._jax.transforms import compiled, over_batch
-from jaxdecomp._kernels.anderson import Fixed, Step, fixed_point
-from jaxdecomp._kernels.full import full_eigh
-from jaxdecomp._kernels.orthonormal import orthonormalize
-from jaxdecomp._kernels.products import adjoint, column_sums, inner, matmul, squared
-from jaxdecomp._kernels.random import fill_block
-from jaxdecomp._kernels.scaling import epsilon, power_of_two, reciprocal, root
+from jaxdecomp._linalg.anderson import Fixed, Step, fixed_point
+from jaxdecomp._linalg.full import full_eigh
+from jaxdecomp._linalg.orthonormal import orthonormalize
+from jaxdecomp._linalg.products import adjoint, column_sums, inner, matmul, squared
+from jaxdecomp._linalg.random import fill_block
+from jaxdecomp._linalg.scaling import epsilon, power_of_two, reciprocal, root
 from jaxdecomp._operators.dense import Dense
 from jaxdecomp._pca.axes import Axes, Recipe, Scaling, choose_scaling, pca_result
 from jaxdecomp._pca.data import Data, bessel, split_sum, weight_fault
@@ -28,7 +28,7 @@ from jaxdecomp._pipeline import decompose
 from jaxdecomp._problems.base import Settings, Target
 from jaxdecomp._problems.singular import Singular
 from jaxdecomp._rounding import FLOOR, NULL, NULL_IN_DATA
-from jaxdecomp._solvers.base import Solver
+from jaxdecomp._solvers.plan import Plan
 from jaxdecomp._status import Status, fault, first_fault
 
 # A step is far shorter than the way that is left, so it must fall below this share of `tol`.
@@ -264,10 +264,8 @@ def fit_with_holes(
     source: tuple[Data, Array | None],
     rows: Any,
     settings: Settings,
-    found: None,
     *,
     target: Target,
-    solver: Solver,
     recipe: Recipe,
 ) -> PCAResult:
     def member(data: Data, weights: Array | None, start: Array | None) -> PCAResult:
@@ -284,7 +282,7 @@ def fit_with_holes(
         noise = jnp.where(scaling.total > 0, model.deviation**2 * correction, 0)
 
         subspace, inner_info = decompose(
-            Singular.pose(Dense(loadings), target, settings, None, True), solver
+            Singular.pose(Dense(loadings), target, settings, None, True), Plan()
         )
         (lengths, (vectors, _)), (core, _, errors) = subspace.pairs(start), subspace.unscaled()
         covariance = inner(core, core) + noise * jnp.eye(target.k, dtype=core.dtype)

@@ -4,14 +4,15 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
+from jaxdecomp._backend import constant, xp
 from jaxdecomp._failure import brief, refuse_bad_input
+from jaxdecomp._jax.dispatch import dispatched
 from jaxdecomp._jax.pytree import pytree, static
-from jaxdecomp._jax.transforms import compiled, is_traced, over_batch
-from jaxdecomp._kernels.scaling import power_of_two, reciprocal
+from jaxdecomp._jax.transforms import over_batch
+from jaxdecomp._linalg.scaling import power_of_two, reciprocal
 from jaxdecomp._operators.convert import as_numbers
 from jaxdecomp._pca.data import (
     Data,
@@ -23,7 +24,6 @@ from jaxdecomp._pca.data import (
     summarize,
 )
 from jaxdecomp._pca.names import Names, column_order, names_of
-from jaxdecomp._pca.padding import may_pad
 
 
 @pytree
@@ -36,7 +36,7 @@ class Moments:
         covariance: `(..., d, d)`, divided by n − 1.
         feature_names: the column names of a data frame, or `None`. `merge` goes by them.
 
-    >>> m = jd.moments(jnp.array([[1.0], [2.0]])).merge(jd.moments(jnp.array([[6.0]])))
+    >>> m = jd.moments(xp.array([[1.0], [2.0]])).merge(jd.moments(xp.array([[6.0]])))
     >>> float(m.weight), m.mean.round().tolist(), m.covariance.round().tolist()
     (3.0, [3.0], [[7.0]])
     """
@@ -57,7 +57,7 @@ class Moments:
     def merge(self, other: "Moments") -> "Moments":
         """The moments of both sets of rows together, exact in any order.
 
-        >>> x = jnp.arange(12.0).reshape(6, 2)
+        >>> x = xp.arange(12.0).reshape(6, 2)
         >>> jd.moments(x[4:]).merge(jd.moments(x[:4])).mean.round().tolist()
         [5.0, 6.0]
         """
@@ -91,11 +91,11 @@ def moments(x: Any, *, weights: Any = None) -> Moments:
 
     >>> x = jax.random.normal(jax.random.key(0), (300, 5))
     >>> streamed = jd.pca(jd.moments(x[:100]).merge(jd.moments(x[100:])), 2)
-    >>> bool(jnp.allclose(streamed.components, jd.pca(x, 2).components, atol=1e-4))
+    >>> bool(xp.allclose(streamed.components, jd.pca(x, 2).components, atol=1e-4))
     True
     """
     table = as_numbers(x) if is_array_like(x) else x
-    data, weights = samples(table, weights, may_pad(table) and not is_traced(weights))
+    data, weights = samples(table, weights)
     operator = data.operator
     if operator.shape[0] == 0:
         padding = np.zeros((*operator.batch_shape, 1, operator.shape[1]), operator.dtype)
@@ -105,12 +105,12 @@ def moments(x: Any, *, weights: Any = None) -> Moments:
     return dataclasses.replace(found, feature_names=names_of(x))
 
 
-@compiled
+@dispatched
 def _moments(data: Data, weights: Array | None) -> tuple[Moments, Array]:
     def member(data: Data, weights: Array | None) -> tuple[Moments, Array]:
         summary = summarize(data, weights, center=True)
         deviations = summary.deviations
-        spread = deviations.gram(jnp.ones_like(summary.weight), False)
+        spread = deviations.gram(xp.ones_like(summary.weight), False)
         result = Moments(
             summary.weight,
             summary.mean[0],
@@ -125,14 +125,14 @@ def _moments(data: Data, weights: Array | None) -> tuple[Moments, Array]:
     return over_batch(member, data.operator.batch_shape)(data, weights)
 
 
-@compiled
+@dispatched
 def _covariance(spread: Array, unit: Array, concentration: Array) -> Array:
     unit = length(unit).astype(spread.dtype)
     correction = bessel(concentration).astype(unit.dtype)[..., None, None]
     return spread * correction * unit[..., None, :] * unit[..., None]
 
 
-@compiled
+@dispatched
 def _merge(first: Moments, second: Moments) -> Moments:
     return over_batch(_merge_member, first.weight.shape)(first, second)
 
@@ -142,7 +142,7 @@ def _merge_member(first: Moments, second: Moments) -> Moments:
     # The lighter side corrects the heavier, so that an empty side changes nothing.
     swap = second.weight > first.weight
     first, second = (
-        jax.tree.map(lambda a, b: jnp.where(swap, b, a), *pair)
+        jax.tree.map(lambda a, b: xp.where(swap, b, a), *pair)
         for pair in ((first, second), (second, first))
     )
     dtype = first.mean.dtype
@@ -150,8 +150,8 @@ def _merge_member(first: Moments, second: Moments) -> Moments:
     q = second.weight * reciprocal(weight)
     p = 1 - q
     delta = (second.mean - first.mean) + (second._mean_low - first._mean_low)
-    delta = jnp.where(second.weight == 0, 0, delta)
-    size = jnp.maximum(jnp.maximum(first._unit, second._unit), jnp.abs(lax.stop_gradient(delta)))
+    delta = xp.where(second.weight == 0, 0, delta)
+    size = xp.maximum(xp.maximum(first._unit, second._unit), xp.abs(constant(delta)))
     unit = power_of_two(size)
 
     def in_new_units(m: Moments) -> Array:
@@ -165,7 +165,7 @@ def _merge_member(first: Moments, second: Moments) -> Moments:
         weight,
         *split_sum(first.mean, first._mean_low + q.astype(dtype) * delta),
         p**2 * first._concentration + q**2 * second._concentration,
-        jnp.where(size == 0, 0, unit),
+        xp.where(size == 0, 0, unit),
         spread + q.astype(dtype) * change,
-        jnp.maximum(first._resolution, second._resolution),
+        xp.maximum(first._resolution, second._resolution),
     )

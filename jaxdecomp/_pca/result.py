@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdecomp._failure import Info, brief
+from jaxdecomp._jax.dispatch import dispatched
 from jaxdecomp._jax.double import with_bits
 from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._jax.transforms import compiled
@@ -158,7 +159,7 @@ def first_components(model: PCAResult, k: int) -> PCAResult:
     return model if k == model.components.shape[-2] else _first_components(model, k=k)
 
 
-@compiled
+@dispatched
 def _first_components(model: PCAResult, *, k: int) -> PCAResult:
     columns = (
         "explained_variance",
@@ -182,5 +183,5 @@ def _first_components(model: PCAResult, *, k: int) -> PCAResult:
 @compiled
 def with_single_mean(model: PCAResult) -> PCAResult:
     """The same model, ready to be rounded to single precision."""
-    high = lax.optimization_barrier(with_bits(model.mean, bits=32)).astype(model.mean.dtype)
+    high = lax.optimization_barrier(with_bits(model.mean, 32)).astype(model.mean.dtype)
     return dataclasses.replace(model, mean=high, _mean_low=model._mean_low + (model.mean - high))

@@ -2,29 +2,27 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import ClassVar, Literal, NamedTuple, Self, TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxdecomp._backend import xp
 from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._jax.rules import linear_solve
-from jaxdecomp._kernels.conjugate_residual import Descent
-from jaxdecomp._kernels.products import column_dots, column_norms
-from jaxdecomp._kernels.random import fold, random_block, seed_from
-from jaxdecomp._kernels.scaling import epsilon
+from jaxdecomp._linalg.conjugate_residual import Descent
+from jaxdecomp._linalg.dense import Decomposition
+from jaxdecomp._linalg.products import reduce_columns, squared
+from jaxdecomp._linalg.random import fold, random_block, seed_from
 from jaxdecomp._operators.base import Operator
-from jaxdecomp._operators.survey import Survey, mixture_error, with_mixture
-from jaxdecomp._rounding import FLOOR, Rounding, Sides, default_tol
+from jaxdecomp._operators.validation import Validation, mixture_error, with_mixture
+from jaxdecomp._rounding import FLOOR, Residuals, Rounding, Sides
 from jaxdecomp._subspace.clusters import Resolution
 from jaxdecomp._subspace.subspace import Subspace
 
 Which = Literal["largest", "smallest", "magnitude"]
-# For each side, a function from a block and a seed to orthonormal columns that are new to a basis.
-Extenders = Sequence[Callable[[Array, Array], Array]]
 Point = TypeVar("Point")
 _SIZE_PROBES = 7
 
@@ -57,19 +55,19 @@ class Ritz(NamedTuple):
 
     @property
     def residuals(self) -> Sides:
-        values = self.values.astype(self.vectors[0].dtype)
         along = self.vectors if self.duals is None else (self.duals,)
-        return tuple(y - x * values for x, y in zip(along, self.images, strict=True))
+        return tuple(y - x * self.values for x, y in zip(along, self.images, strict=True))
 
     @property
     def residual_norms(self) -> Array:
-        norms = [column_norms(residual) for residual in self.residuals]
-        return jnp.maximum(norms[0], norms[-1])
+        norms = [reduce_columns([squared(residual)])[0] for residual in self.residuals]
+        return xp.sqrt(xp.maximum(norms[0], norms[-1]))
 
-    def sharpened(self) -> "Ritz":
+    def with_quotients(self) -> "Ritz":
         """With Rayleigh quotients for values. As a small correction, they round only once."""
-        shifts = [column_dots(x, r) for x, r in zip(self.vectors, self.residuals, strict=True)]
-        return self._replace(values=self.values + sum(shifts) / len(shifts))
+        sides = zip(self.vectors, self.residuals, strict=True)
+        changes = [reduce_columns([(x.conj() * r).real])[0] for x, r in sides]
+        return self._replace(values=self.values + sum(changes) / len(changes))
 
     def take(self, columns: Array | slice) -> "Ritz":
         return jax.tree.map(lambda x: x[..., columns], self)
@@ -81,37 +79,37 @@ class Pairs(NamedTuple):
     values: Array
     vectors: Sides
     residuals: Array
-    errors: Array  # what rounding may have done to each value
-    following: Array  # the best estimate of value k + 1; NaN if there is none
+    errors: Array  # how far each value may be off
+    next_value: Array  # the best estimate of value k + 1; NaN if there is none
     width: Array  # of the spectrum, as far as it has been seen
     rounding: Rounding
     converged: Array
-    leading: Array  # for each pair, whether it is known to be a rough form of a wanted one
     matvecs: Array
-    cycles: Array
+    restarts: Array
     # By-products that make the derivative cheaper.
     dropped: tuple[Array, Array] | None = None  # all other values, and their vectors V
-    gram: tuple[Array, Array] | None = None  # Aᴴ A, and whether it resolves these pairs
+    gram: Array | None = None  # Aᴴ A
     conditions: Array | None = None  # of the values, where they may exceed 1
 
 
-class Gap(NamedTuple):
-    """For each of some bars, a Hermitian G that is positive definite if no value lies beyond it.
+class Deflated(NamedTuple):
+    """For each of some shifts, the system G = ±(shift·B − A) outside the kept vectors.
 
-    G acts on the side of V, and leaves the kept vectors out of account. The derivative solves with
-    it, the audit tests whether it is definite, and Jacobi–Davidson grows its basis by it.
+    G acts on the side of V, and is positive definite if no other value lies beyond the shift. The
+    derivative solves with it, the check for missed values tests whether it is definite, and
+    Davidson's method takes its corrections from it.
     """
 
     apply: Callable[[Array], Array]  # S G S, column by column, with a norm near 1
     damping: Array  # S, a diagonal preconditioner
     at: Callable[[Array], Array]  # from values of A to those of G
     # A solve by the user's preconditioner, given the right-hand side, `tol` and a least curvature.
-    guided: Callable[[Array, ArrayLike, ArrayLike], Descent] | None = None
+    preconditioned: Callable[[Array, ArrayLike, ArrayLike], Descent] | None = None
 
 
-# From a right-hand side for each kept pair to the least-norm solution of its `Gap`, and the part of
-# the right-hand side that lies along ties.
-Outside = Callable[["Problem", Pairs, Array], tuple[Array, Array]]
+# From a right-hand side for each kept pair to the least-norm solution of its `Deflated` system,
+# and the part of the right-hand side that lies along ties.
+DeflatedSolve = Callable[["Problem", Pairs, Array], tuple[Array, Array]]
 
 
 @pytree
@@ -124,11 +122,11 @@ class Problem(abc.ABC):
     operator: Operator  # what solvers work on: the input over its scale, less `shift`, never wide
     source: Operator  # the same, but not shifted
     shift: Array
-    survey: Survey
+    validation: Validation
     settings: Settings
     start: Array | None  # guesses at V; zero columns are ignored
     target: Target = static()
-    known: Any = dataclasses.field(default=None, kw_only=True)  # what an earlier run has found
+    storage: str = static()  # of the input
 
     has_mass: ClassVar[bool] = False  # whether there is a B
 
@@ -139,7 +137,15 @@ class Problem(abc.ABC):
     @property
     def usable(self) -> Array:
         """False for refused input, on which no work should be spent."""
-        return self.survey.status == 0
+        return self.validation.status == 0
+
+    @property
+    def dtype(self) -> jax.numpy.dtype:
+        """Of the vectors. In double precision, that of a user's function may be narrower."""
+        return xp.promote_types(self.operator.dtype, self.shift.dtype)
+
+    def prepared(self) -> Self:
+        return dataclasses.replace(self, operator=self.operator.prepared())
 
     # Geometry.
 
@@ -156,39 +162,42 @@ class Problem(abc.ABC):
         """B block, for the B in which the vectors V are orthonormal."""
         return block
 
-    def duals(self, vectors: Sides) -> Array | None:
-        return self.weighted(vectors[0]) if self.has_mass else None
-
     def ritz(self, values: Array, vectors: Sides) -> Ritz:
-        return Ritz(values, vectors, self.images(vectors), self.duals(vectors))
+        duals = self.weighted(vectors[0]) if self.has_mass else None
+        return Ritz(values, vectors, self.images(vectors), duals)
 
-    def extend(self, new_part: Extenders, block: Array, seed: Array) -> tuple[Sides, Sides]:
-        """The vectors that `block` adds to a basis, and their images: a step of block Lanczos."""
-        vectors = (new_part[0](block, seed),)
-        return vectors, self.images(vectors)
+    def hermitian_form(self, block: Array) -> Array:
+        """The product that Lanczos runs on: A, Aᴴ A, or L⁻¹ A L⁻ᴴ for B = L Lᴴ."""
+        return self.operator.matmul(block)
 
-    def decompose(self, matrix: Array) -> tuple[Array, Sides]:
-        """All pairs of an array, the largest value first."""
+    def from_hermitian_form(self, values: Array, vectors: Array) -> Ritz:
+        return self.ritz(values, (vectors,))
+
+    def decompose(self, refined: bool = True) -> tuple[Decomposition, Ritz]:
+        """All pairs, from the entries."""
         raise NotImplementedError
 
-    def rotate(self, square: Array) -> Sides:
-        """All vectors of a nearly diagonal array, slowly, but with no library's errors."""
+    def rayleigh_ritz(self, kept: Ritz, new: Array, seed: Array) -> Ritz:
+        """As many pairs as were `kept`, the best in the span of their vectors and `new`."""
         raise NotImplementedError
 
     def side(self, values: Array) -> Array:
         """+1 for each value that is wanted for being high, and −1 for being low."""
         if self.target.which == "magnitude":
-            return jnp.where(values + self.shift < 0, -1, 1).astype(values.dtype)
-        return jnp.full_like(values, 1 if self.target.which == "largest" else -1)
+            return xp.where(values + self.shift < 0, -1, 1).astype(values.dtype)
+        return xp.full_like(values, 1 if self.target.which == "largest" else -1)
 
-    def merit(self, values: Array, errors: ArrayLike = 0.0) -> Array:
+    def priority(self, values: Array, errors: ArrayLike = 0.0) -> Array:
         """Higher for a value that is wanted more. Of +λ and −λ, the positive one is."""
         if self.target.which != "magnitude":
-            return self.side(values) * values
-        handicap = default_tol(values.dtype) * jnp.abs(values + self.shift) + 2 * errors
-        # All merits are less by |shift|, which keeps the digits of values near the shift.
-        low = -values - (self.shift + jnp.abs(self.shift)) - handicap
-        return jnp.where(self.side(values) > 0, values + (self.shift - jnp.abs(self.shift)), low)
+            return values if self.target.which == "largest" else -values
+        handicap = self.flat_rounding().default_tol * xp.abs(values + self.shift) + 2 * errors
+        # All are less by |shift|, which keeps the digits of values near the shift.
+        low = -values - (self.shift + xp.abs(self.shift)) - handicap
+        return xp.where(self.side(values) > 0, values + (self.shift - xp.abs(self.shift)), low)
+
+    def best_first(self, values: Array, errors: ArrayLike = 0.0) -> Array:
+        return xp.argsort(-self.priority(values, errors), stable=True)
 
     # Accuracy.
 
@@ -198,9 +207,9 @@ class Problem(abc.ABC):
         It is relative to the width where that is less than the value, so that A + cI converges as
         A does, but it never asks for much more than the value's own last digit.
         """
-        tol, size = self.settings.tol, jnp.abs(values + self.shift)
-        relevant = jnp.minimum(jnp.minimum(size, jnp.abs(values)), width)
-        return jnp.maximum(tol * relevant, jnp.minimum(tol, epsilon(tol.dtype) / 8) * size)
+        tol, size = self.settings.tol, xp.abs(values + self.shift)
+        relevant = xp.minimum(xp.minimum(size, xp.abs(values)), width)
+        return xp.maximum(tol * relevant, xp.minimum(tol, self.validation.eps / 8) * size)
 
     def sizes(self, rounding: Rounding, values: Array, vectors: Sides) -> Array:
         return rounding.sizes(vectors)
@@ -208,72 +217,67 @@ class Problem(abc.ABC):
     def seeing(self, rounding: Rounding, values: Array, vectors: Sides) -> Rounding:
         return rounding.seeing(values, vectors)
 
-    def excess(self, rounding: Rounding, ritz: Ritz, tolerances: Array, floor: ArrayLike) -> Array:
-        return rounding.excess(ritz.residuals, ritz.vectors, tolerances, floor)
+    def judge(
+        self, rounding: Rounding, ritz: Ritz, tolerances: Array, floor: ArrayLike
+    ) -> Residuals:
+        return rounding.judge(ritz.residuals, ritz.vectors, tolerances, floor)
 
-    def stretch(self, pairs: Pairs) -> Array:
-        """Each vector's squared length."""
-        return jnp.ones_like(pairs.values)
+    def squared_lengths(self, vectors: Array) -> Array:
+        return xp.ones(vectors.shape[1], self.shift.dtype)
 
     def residuals(self, pairs: Pairs) -> Array:
         """Their norms, in the input's own terms."""
-        return pairs.residuals * self.survey.scale
+        return pairs.residuals * self.validation.scale
 
-    def errors(self, rounding: Rounding, values: Array, vectors: Sides) -> Array:
-        return rounding.errors(
-            values + self.shift, self.sizes(rounding, values, vectors) + jnp.abs(self.shift)
-        )
+    def errors(self, values: Array, sizes: Array) -> Array:
+        """The bound on what rounding the entries does to each value."""
+        return self.flat_rounding().errors(values + self.shift, sizes + xp.abs(self.shift))
 
     def norm(self, pairs: Pairs) -> Array:
         """A positive estimate of ‖A‖."""
-        norm = pairs.rounding.norm + jnp.abs(self.shift)
-        return jnp.where(norm > 0, norm, 1)
+        norm = pairs.rounding.norm + xp.abs(self.shift)
+        return xp.where(norm > 0, norm, 1)
 
     def resolution(self, pairs: Pairs) -> Resolution:
         return Resolution(pairs.errors, self.side(pairs.values), pairs.width)
 
-    def flat_rounding(self) -> Rounding:
-        return Rounding.flat(self.lengths, self.survey.noise)
+    def flat_rounding(self, norm: Array | None = None) -> Rounding:
+        return Rounding.flat(self.lengths, self.validation.eps, self.validation.noise, norm)
 
-    def refined(
-        self,
-        rounding: Rounding,
-        values: Array,
-        vectors: Sides,
-        wanted: Array,
-        row_sizes: Callable[[Sides], Sides] | None = None,
-    ) -> Rounding:
-        """`rounding` after seeing these pairs; measured, if the `wanted` values are too small."""
-        rounding = rounding.seeing(values, vectors)
-        needed = self.usable & rounding.is_too_coarse(jnp.abs(wanted + self.shift))
-        return rounding.measure(row_sizes or self._row_sizes, needed).seeing(values, vectors)
+    def equilibrated(self, rounding: Rounding, needed: Array) -> Rounding:
+        return rounding.equilibrated(self._row_sizes, needed & self.usable)
 
     def softest_row(self, needed: Array) -> Array:
         """The part of ‖A‖ that the smallest row holds, if that is `needed`, and otherwise zero."""
-        rounding = self.flat_rounding().measure(self._row_sizes, needed)
-        return rounding.level * jnp.min(rounding.weights[0]) ** 2
+        rounding = self.equilibrated(self.flat_rounding(), needed)
+        return rounding.level * xp.min(rounding.weights[0]) ** 2
 
     def _row_sizes(self, factors: Sides) -> Sides:
         """Estimated by products. A row that is mostly noise has the size that would cause it."""
-        dtype, eps = self.operator.dtype, self.flat_rounding().eps
+        is_noisy = self.source.noisy
 
         def probes(factor: Array) -> Array:
-            block = random_block(self.settings.seed(2), (len(factor), _SIZE_PROBES), dtype)
-            return with_mixture(block * (factor * len(factor) ** 0.5).astype(dtype))
+            block = random_block(self.settings.seed(2), (len(factor), _SIZE_PROBES), self.dtype)
+            block *= factor * len(factor) ** 0.5
+            return with_mixture(block) if is_noisy else block
 
         def sizes(images: Array) -> Array:
-            size = jnp.max(jnp.abs(images), axis=1, keepdims=True)
-            return jnp.maximum(size, jnp.abs(mixture_error(images)) / (FLOOR * eps))
+            size = reduce_columns(maxima=[xp.abs(images.T)])[0][:, None]
+            if not is_noisy:
+                return size
+            return xp.maximum(
+                size, xp.abs(mixture_error(images)) / (FLOOR * self.flat_rounding().eps)
+            )
 
         return tuple(map(sizes, self.images(tuple(map(probes, factors)))))
 
     # Beyond the kept pairs.
 
-    def gap(self, pairs: Pairs, bars: Array, nearest: Array | slice) -> Gap:
-        """The systems for `bars`. `nearest` picks the kept pair that each bar belongs to."""
+    def deflated(self, pairs: Pairs, shifts: Array, nearest: slice) -> Deflated:
+        """The systems for `shifts`. `nearest` picks the kept pair that each belongs to."""
         raise NotImplementedError
 
-    def subspace(self, pairs: Pairs, outside: Outside) -> Subspace:
+    def subspace(self, pairs: Pairs, solve: DeflatedSolve) -> Subspace:
         """The pairs in the input's own terms, as a differentiable function of it."""
         raise NotImplementedError
 
@@ -287,6 +291,6 @@ def hermitian_solve(
     """`linear_solve`, for an `apply` that is Hermitian at this `point`, though not beside it."""
 
     def solve_transposed(point: Point, b: Sides) -> Sides:
-        return jax.tree.map(jnp.conj, solve(point, jax.tree.map(jnp.conj, b)))
+        return jax.tree.map(xp.conj, solve(point, jax.tree.map(xp.conj, b)))
 
     return linear_solve(apply, solve, solve_transposed, point, rhs)

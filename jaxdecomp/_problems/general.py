@@ -6,13 +6,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdecomp._jax.control import repeat
+from jaxdecomp._backend import repeat
 from jaxdecomp._jax.pytree import pytree
 from jaxdecomp._jax.rules import Along, linear_solve, with_tangent
-from jaxdecomp._kernels.products import inner, matmul, project_out
-from jaxdecomp._kernels.scaling import epsilon
+from jaxdecomp._linalg.products import inner, matmul, project_out
+from jaxdecomp._linalg.scaling import epsilon
 from jaxdecomp._operators.base import Operator, Scaled
-from jaxdecomp._operators.survey import survey_general
+from jaxdecomp._operators.validation import validate_general
 from jaxdecomp._operators.views import widened
 from jaxdecomp._problems.base import Pairs, Problem, Settings, Target
 from jaxdecomp._rounding import MAX_FLOOR, Sides
@@ -30,6 +30,7 @@ ILL_CONDITIONED = 100
 @pytree
 class General(Problem):
     operator: Scaled
+    known: Any = None  # in a run on Aᴴ: the values, the right vectors and their gaps
 
     @classmethod
     def pose(
@@ -41,9 +42,18 @@ class General(Problem):
         by_entries: bool,
     ) -> "General":
         frozen, settings = lax.stop_gradient((operator, settings))
-        survey, ready = survey_general(frozen, settings.seed(0), by_entries)
-        working, source = (Scaled(a, 1 / survey.scale) for a in (ready, operator))
-        return cls(working, source, jnp.zeros_like(survey.scale), survey, settings, start, target)
+        validation, ready = validate_general(frozen, settings.seed(0), by_entries)
+        working, source = (Scaled(a, 1 / validation.scale) for a in (ready, operator))
+        return cls(
+            working,
+            source,
+            jnp.zeros_like(validation.scale),
+            validation,
+            settings,
+            start,
+            target,
+            operator.storage,
+        )
 
     @property
     def lengths(self) -> tuple[int, ...]:
@@ -52,7 +62,7 @@ class General(Problem):
     def images(self, vectors: Sides) -> Sides:
         return (widened(self.operator, vectors[0].dtype).matmul(vectors[0]),)
 
-    def merit(self, values: Array, errors: Any = 0.0) -> Array:
+    def priority(self, values: Array, errors: Any = 0.0) -> Array:
         return (
             jnp.abs(values)
             if self.target.which == "magnitude"
@@ -61,7 +71,7 @@ class General(Problem):
 
     def order(self, values: Array, counts: Array) -> Array:
         """By merit. Ties go by nearness to the positive real axis, and then the upper one first."""
-        merit, eps = jnp.where(counts, self.merit(values), -jnp.inf), epsilon(values.dtype)
+        merit, eps = jnp.where(counts, self.priority(values), -jnp.inf), epsilon(values.dtype)
         by_merit = jnp.argsort(-merit)
         values, merit, counts = values[by_merit], merit[by_merit], counts[by_merit]
         sizes = jnp.abs(values)

@@ -2,38 +2,34 @@
 
 from functools import partial
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
+from jaxdecomp._backend import constant, xp
 from jaxdecomp._jax.pytree import pytree
 from jaxdecomp._jax.rules import Along, with_tangent
-from jaxdecomp._kernels.conjugate_gradient import conjugate_gradient
-from jaxdecomp._kernels.conjugate_residual import Descent
-from jaxdecomp._kernels.diagonal import scaled
-from jaxdecomp._kernels.full import full_eigh
-from jaxdecomp._kernels.jacobi import jacobi_eigh
-from jaxdecomp._kernels.products import hermitian_part, inner, matmul, project_out
-from jaxdecomp._kernels.scaling import reciprocal
-from jaxdecomp._kernels.stacks import on_whole_batch
+from jaxdecomp._linalg.conjugate_gradient import conjugate_gradient
+from jaxdecomp._linalg.conjugate_residual import Descent
+from jaxdecomp._linalg.dense import Decomposition, dense_eigh
+from jaxdecomp._linalg.diagonal import scaled
+from jaxdecomp._linalg.products import hermitian_part, inner, largest, matmul, project_out, squared
+from jaxdecomp._linalg.scaling import epsilon, reciprocal
 from jaxdecomp._operators.base import HermitianPart, Operator, Scaled
-from jaxdecomp._operators.survey import survey_hermitian
+from jaxdecomp._operators.validation import validate_hermitian
 from jaxdecomp._problems.base import (
-    Gap,
-    Outside,
+    Deflated,
+    DeflatedSolve,
     Pairs,
     Problem,
+    Ritz,
     Settings,
     Target,
     hermitian_solve,
 )
-from jaxdecomp._rounding import Sides
+from jaxdecomp._rounding import Rounding, Sides, is_steep
 from jaxdecomp._subspace.subspace import Subspace
 
 Factors = tuple[Array, Array]  # the basis and the core
-
-# A derived problem is solved to this share of `tol`. The rest is left for rounding in the check.
-_TOL_SHARE = 0.8
 
 
 @pytree
@@ -41,8 +37,7 @@ class Hermitian(Problem):
     """It is written with a B, which is the identity here, so that `Pencil` shares all of it."""
 
     preconditioner: Operator | None = None
-    diagonal: Array | None = None  # (n, 1), of `operator`, if its entries are stored
-    energy: Array | None = None  # the sum that the wanted values must reach, with k as a cap
+    diagonal: Array | None = None  # (n, 1), of `operator`, where it serves as a preconditioner
 
     @classmethod
     def pose(
@@ -54,29 +49,27 @@ class Hermitian(Problem):
         by_entries: bool,
         shifts: bool = True,
     ) -> "Hermitian":
-        frozen, settings = lax.stop_gradient((operator, settings))
-        survey, working, shift = survey_hermitian(frozen, settings.seed(0), by_entries, shifts)
+        frozen, settings = constant((operator, settings))
+        validation, working, shift = validate_hermitian(
+            frozen, settings.seed(0), by_entries, shifts
+        )
         # With all pairs only the core moves, and the rule takes the Hermitian part of that itself.
         as_it_is = operator.self_adjoint or target.k == operator.shape[0]
-        source = Scaled(operator if as_it_is else HermitianPart(operator), 1 / survey.scale)
+        source = Scaled(operator if as_it_is else HermitianPart(operator), 1 / validation.scale)
         diagonal = None
-        if not shifts and operator.storage != "function":
-            diagonal = frozen.diagonal().real[:, None] / survey.scale
-        return cls(working, source, shift, survey, settings, start, target, None, diagonal)
-
-    @classmethod
-    def derived(cls, square: Operator, problem: Problem, start: Array | None) -> "Hermitian":
-        """A step on the way to `problem`, which has been surveyed. It has no derivative."""
-        settings = problem.settings._replace(tol=_TOL_SHARE * problem.settings.tol)
+        if target.which == "smallest" and operator.storage != "function":
+            diagonal = frozen.diagonal().real[:, None] / validation.scale - shift
         return cls(
-            square,
-            square,
-            problem.shift,
-            problem.survey,
+            working,
+            source,
+            shift,
+            validation,
             settings,
             start,
-            problem.target,
-            known=problem.known,
+            target,
+            operator.storage,
+            None,
+            diagonal,
         )
 
     def source_weighted(self, block: Array) -> Array:
@@ -89,28 +82,54 @@ class Hermitian(Problem):
     def images(self, vectors: Sides) -> Sides:
         return (self.operator.matmul(vectors[0]),)
 
-    def decompose(self, matrix: Array) -> tuple[Array, Sides]:
-        values, vectors = full_eigh(matrix)
-        return values, (vectors,)
+    def mass_entries(self) -> Array | None:
+        return None
 
-    def rotate(self, square: Array) -> Sides:
-        return (on_whole_batch(jacobi_eigh)(hermitian_part(square))[1],)
+    def decompose(self, refined: bool = True) -> tuple[Decomposition, Ritz]:
+        a, b = self.operator.entries().astype(self.dtype), self.mass_entries()
+        tol = xp.minimum(self.settings.tol, self.flat_rounding().default_tol)
+        found = dense_eigh(a, b, tol, self.validation.eps, self.usable if refined else None)
+        (v,) = found.vectors
+        ritz = Ritz(found.values, (v,), (matmul(a, v),), None if b is None else matmul(b, v))
+        return found, ritz.with_quotients() if b is None else ritz
 
-    def gap(self, pairs: Pairs, bars: Array, nearest: Array | slice) -> Gap:
-        """±(bar·B − A) outside the kept vectors, over the pair's size; along them, about 1."""
+    def rayleigh_ritz(self, kept: Ritz, new: Array, seed: Array) -> Ritz:
+        basis = xp.hstack([kept.vectors[0], new])
+        image, dual = self.operator.matmul(basis), self.weighted(basis) if self.has_mass else None
+        a = hermitian_part(inner(basis, image))
+        b = None if dual is None else hermitian_part(inner(basis, dual))
+        found = dense_eigh(a, b, 0 * self.shift, epsilon(basis.dtype), self.usable)
+        best = self.best_first(found.values, self.errors(found.values, found.sizes))[: new.shape[1]]
+        mix = found.vectors[0][:, best]
+        vectors, images = matmul(basis, mix), matmul(image, mix)
+        duals = None if dual is None else matmul(dual, mix)
+        return Ritz(found.values[best], (vectors,), (images,), duals).with_quotients()
+
+    def _damping(self, rounding: Rounding, values: Array, sizes: Array) -> Array:
+        """For pairs of these values and sizes, diagonals S that even out the rows of S (λ − A) S.
+
+        Without A's own diagonal, S is the identity unless the pairs are soft enough to need it.
+        """
+        rows = rounding.level * rounding.weights[0] ** 2
+        helps = is_steep(rounding.norm, -largest(-sizes)) | (self.diagonal is not None)
+        if self.diagonal is not None:
+            rows = xp.maximum(xp.abs(self.diagonal), rows / 32)
+        return xp.where(helps, xp.sqrt(sizes / (rows + xp.abs(values) + rounding.eps * sizes)), 1)
+
+    def deflated(self, pairs: Pairs, shifts: Array, nearest: slice) -> Deflated:
+        """±(shift·B − A) outside the kept vectors, over the pair's size; along them, about 1."""
         (kept,), size, operator = (
             pairs.vectors,
             self._sizes(pairs)[nearest],
             self.operator.prepared(),
         )
-        weight, dual, dtype = self.side(bars) / size, self.weighted(kept), kept.dtype
-        damping = pairs.rounding.damping(bars / self.stretch(pairs)[nearest], size)
-        stiffness = reciprocal(inner(jnp.abs(dual) ** 2, damping**2)).astype(dtype)
-        damping = damping.astype(dtype)
+        weight, dual = self.side(shifts) / size, self.weighted(kept)
+        damping = self._damping(pairs.rounding, shifts / self.squared_lengths(kept)[nearest], size)
+        stiffness = reciprocal(inner(squared(dual), damping**2))
 
         def shifted(block: Array) -> Array:
-            image = self.weighted(block) * bars.astype(dtype) - operator.matmul(block)
-            return image * weight.astype(dtype)
+            image = self.weighted(block) * shifts - operator.matmul(block)
+            return image * weight
 
         def apply(block: Array) -> Array:
             block = damping * block
@@ -118,7 +137,7 @@ class Hermitian(Problem):
             image = shifted(block - matmul(kept, along))
             return damping * (image + matmul(dual, stiffness * along - inner(kept, image)))
 
-        def guided(rhs: Array, tol: ArrayLike, min_curvature: ArrayLike) -> Descent:
+        def preconditioned(rhs: Array, tol: ArrayLike, min_curvature: ArrayLike) -> Descent:
             def precondition(block: Array) -> Array:
                 assert self.preconditioner is not None
                 return project_out(kept, self.preconditioner.matmul(block), dual)
@@ -128,34 +147,36 @@ class Hermitian(Problem):
                 lambda x: outside(shifted(x)), precondition, outside(rhs), tol, min_curvature
             )
 
-        return Gap(
+        return Deflated(
             apply,
             damping,
-            lambda values: (bars - values) * weight,
-            guided if self.preconditioner else None,
+            lambda values: (shifts - values) * weight,
+            preconditioned if self.preconditioner else None,
         )
 
-    def subspace(self, pairs: Pairs, outside: Outside) -> Subspace:
+    def subspace(self, pairs: Pairs, solver: DeflatedSolve) -> Subspace:
         def tangent(along: Along, output: Factors, problem: Hermitian, pairs: Pairs) -> Factors:
             basis, core = output
             pushed = along(lambda moved, _: moved.source.matmul(basis))
             if not problem.has_mass:
-                return problem._tangent(pairs, outside, output, pushed)
+                return problem._tangent(pairs, solver, output, pushed)
             weighed = along(lambda moved, _: moved.source_weighted(basis))
             d_basis, d_core = problem._tangent(
-                pairs, outside, output, pushed - scaled(weighed, core)
+                pairs, solver, output, pushed - scaled(weighed, core)
             )
             return d_basis - matmul(basis, hermitian_part(inner(basis, weighed))) / 2, d_core
 
         @with_tangent(tangent)
         def invariant(problem: Hermitian, pairs: Pairs) -> Factors:
             (basis,) = pairs.vectors
-            return basis, jnp.diag(pairs.values + problem.shift).astype(basis.dtype)
+            return basis, xp.diag(pairs.values + problem.shift).astype(basis.dtype)
 
         basis, core = invariant(self, pairs)
-        return Subspace((basis,), core, self.resolution(pairs), self.survey.scale)
+        return Subspace((basis,), core, self.resolution(pairs), self.validation.scale)
 
-    def _tangent(self, pairs: Pairs, outside: Outside, factors: Factors, pushed: Array) -> Factors:
+    def _tangent(
+        self, pairs: Pairs, solver: DeflatedSolve, factors: Factors, pushed: Array
+    ) -> Factors:
         """For A Q = B Q T and P = I − B Q Qᴴ, given R = dA Q − dB Q T:
 
             dT = (Qᴴ R + Rᴴ Q) / 2        B Z T − P A Z = P R,  with Qᴴ B Z = 0
@@ -165,7 +186,7 @@ class Hermitian(Problem):
         basis = factors[0]
         d_core = hermitian_part(inner(basis, pushed))
         if basis.shape[0] == basis.shape[1]:
-            return jnp.zeros_like(basis), d_core
+            return xp.zeros_like(basis), d_core
         Point = tuple[Hermitian, Pairs, Factors]
 
         # The term in `norm` makes the system invertible along the kept vectors too.
@@ -181,7 +202,7 @@ class Hermitian(Problem):
             problem, pairs, _ = point
             (kept,), along = pairs.vectors, inner(pairs.vectors[0], rhs[0])
             b = rhs[0] - matmul(problem.weighted(kept), along)
-            x, _ = outside(problem, pairs, b * (problem.side(pairs.values) / problem._sizes(pairs)))
+            x, _ = solver(problem, pairs, b * (problem.side(pairs.values) / problem._sizes(pairs)))
             return (x + matmul(kept, along) / problem.norm(pairs),)
 
         rhs = (project_out(self.source_weighted(basis), pushed, basis),)
@@ -189,6 +210,8 @@ class Hermitian(Problem):
 
     def _sizes(self, pairs: Pairs) -> Array:
         """A positive scale for each pair's own system, in the shifted operator."""
-        sizes = self.sizes(pairs.rounding, pairs.values, pairs.vectors) + jnp.abs(pairs.values)
-        sizes = sizes / self.stretch(pairs) + pairs.rounding.eps * jnp.abs(self.shift)
-        return jnp.where(sizes > 0, sizes, 1)
+        sizes = self.sizes(pairs.rounding, pairs.values, pairs.vectors) + xp.abs(pairs.values)
+        sizes = sizes / self.squared_lengths(pairs.vectors[0]) + pairs.rounding.eps * xp.abs(
+            self.shift
+        )
+        return xp.where(sizes > 0, sizes, 1)

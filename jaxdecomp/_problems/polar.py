@@ -11,9 +11,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdecomp._jax.control import when
+from jaxdecomp._backend import when
 from jaxdecomp._jax.rules import Along, of_inverse, unchanged, with_tangent
-from jaxdecomp._kernels.products import (
+from jaxdecomp._linalg.products import (
     adjoint,
     fused_matmul,
     hermitian_part,
@@ -21,7 +21,7 @@ from jaxdecomp._kernels.products import (
     matmul,
     project_out,
 )
-from jaxdecomp._kernels.scaling import reciprocal
+from jaxdecomp._linalg.scaling import reciprocal
 from jaxdecomp._problems.base import hermitian_solve
 from jaxdecomp._rounding import CROWDED, Sides
 

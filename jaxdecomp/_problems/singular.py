@@ -2,33 +2,38 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdecomp._jax.control import batch_max
+from jaxdecomp._backend import (
+    branch,
+    constant,
+    xp,
+)
 from jaxdecomp._jax.pytree import pytree
 from jaxdecomp._jax.rules import Along, latent, with_tangent
-from jaxdecomp._kernels.diagonal import inverted, scaled
-from jaxdecomp._kernels.jacobi import jacobi_svd
-from jaxdecomp._kernels.products import adjoint, inner, matmul, project_out
-from jaxdecomp._kernels.random import fold
-from jaxdecomp._kernels.scaling import reciprocal
-from jaxdecomp._kernels.stacks import on_whole_batch
-from jaxdecomp._kernels.svd import full_svd
+from jaxdecomp._linalg.dense import Decomposition, dense_svd
+from jaxdecomp._linalg.diagonal import inverted, scaled
+from jaxdecomp._linalg.orthonormal import orthonormalize
+from jaxdecomp._linalg.products import adjoint, inner, matmul, project_out
+from jaxdecomp._linalg.scaling import reciprocal
+from jaxdecomp._linalg.svd import suits_library
 from jaxdecomp._operators.base import Operator, Scaled
-from jaxdecomp._operators.survey import Survey, survey_general
+from jaxdecomp._operators.validation import Validation, validate_general
 from jaxdecomp._problems.base import (
-    Extenders,
-    Gap,
-    Outside,
+    Deflated,
+    DeflatedSolve,
     Pairs,
     Problem,
+    Ritz,
     Settings,
     Target,
     hermitian_solve,
 )
 from jaxdecomp._rounding import NULL, Sides
 from jaxdecomp._subspace.subspace import Subspace
+
+# The derivative multiplies by a stored Aᴴ A only if the kept values span at most this factor.
+_GRAM_RANGE = 30
 
 Factors = tuple[Sides, Array]  # (V, U), and the core
 Output = tuple[Factors, Array | None]  # and the spill
@@ -49,18 +54,27 @@ class Singular(Problem):
         settings: Settings,
         start: Array | None,
         by_entries: bool,
-        survey: Survey | None = None,
+        validation: Validation | None = None,
     ) -> "Singular":
-        """A caller that has seen every entry already may give the `survey`."""
-        frozen, settings = lax.stop_gradient((operator, settings))
+        """A caller that has seen every entry already may give the `validation`."""
+        frozen, settings = constant((operator, settings))
         ready = frozen
-        if survey is None:
-            survey, ready = survey_general(frozen, settings.seed(0), by_entries)
+        if validation is None:
+            validation, ready = validate_general(frozen, settings.seed(0), by_entries)
         wide = operator.shape[0] < operator.shape[1]
-        working, source = (Scaled(a, 1 / survey.scale, wide) for a in (ready, operator))
+        working, source = (Scaled(a, 1 / validation.scale, wide) for a in (ready, operator))
         if start is not None and wide:
             start = working.rmatmul(start)
-        return cls(working, source, jnp.zeros_like(survey.scale), survey, settings, start, target)
+        return cls(
+            working,
+            source,
+            xp.zeros_like(validation.scale),
+            validation,
+            settings,
+            start,
+            target,
+            operator.storage,
+        )
 
     def squared_norm(self) -> Array:
         """‖A‖², in the Frobenius norm. It is differentiable."""
@@ -74,45 +88,63 @@ class Singular(Problem):
         right, left = vectors
         return self.operator.rmatmul(left), self.operator.matmul(right)
 
-    def extend(self, new_part: Extenders, block: Array, seed: Array) -> tuple[Sides, Sides]:
-        """A step of block Golub–Kahan–Lanczos, with full reorthogonalisation."""
-        right = new_part[0](block, fold(seed, 0))
-        image = self.operator.matmul(right)
-        left = new_part[1](image, fold(seed, 1))
-        return (right, left), (self.operator.rmatmul(left), image)
+    def hermitian_form(self, block: Array) -> Array:
+        return self.operator.rmatmul(self.operator.matmul(block))
 
-    def decompose(self, matrix: Array) -> tuple[Array, Sides]:
-        left, values, right = full_svd(matrix)
-        return values, (right, left)
+    def from_hermitian_form(self, values: Array, vectors: Array) -> Ritz:
+        image = self.operator.matmul(vectors)
+        left = orthonormalize(image, self.settings.seed(1))
+        return Ritz(values, (vectors, left), (self.operator.rmatmul(left), image))
 
-    def rotate(self, square: Array) -> Sides:
-        left, _, right = on_whole_batch(lambda stack: jacobi_svd(stack)[0])(square)
-        return right, left
+    def _dense_svd(self, matrix: Array, tol: Array, refined: bool = True) -> Decomposition:
+        return dense_svd(matrix, tol, self.validation.eps, self.usable if refined else None)
 
-    def gap(self, pairs: Pairs, bars: Array, nearest: Array | slice) -> Gap:
-        """1 − Aᴴ A / bar², with the kept vectors taken out on both sides of both products."""
+    def decompose(self, refined: bool = True) -> tuple[Decomposition, Ritz]:
+        a = self.operator.entries().astype(self.dtype)
+        tol = xp.minimum(self.settings.tol, self.flat_rounding().default_tol)
+        found = self._dense_svd(a, tol, refined)
+        v, u = found.vectors
+        ritz = Ritz(found.values, (v, u), (inner(a, u), matmul(a, v)))
+        return found, ritz.with_quotients() if suits_library(*a.shape) and refined else ritz
+
+    def rayleigh_ritz(self, kept: Ritz, new: Array, seed: Array) -> Ritz:
+        """From the SVD of A W, which squares nothing. See Goldenberg, Stathopoulos and Romero, "A
+        Golub–Kahan Davidson method for accurately computing a few singular triplets" (2019).
+        """
+        basis = xp.hstack([kept.vectors[0], new])
+        image = self.operator.matmul(basis)
+        found = self._dense_svd(self._left_span(kept, image, seed), 0 * self.shift)
+        best = self.best_first(found.values)[: new.shape[1]]
+        coefficients, left = (x[:, best] for x in found.vectors)
+        images = self.operator.rmatmul(left), matmul(image, coefficients)
+        return Ritz(found.values[best], (matmul(basis, coefficients), left), images)
+
+    def _left_span(self, kept: Ritz, image: Array, seed: Array) -> Array:
+        return image
+
+    def deflated(self, pairs: Pairs, shifts: Array, nearest: slice) -> Deflated:
+        """1 − Aᴴ A / shift², with the kept vectors taken out on both sides of both products."""
         (right, left), operator = pairs.vectors, self.operator.prepared()
-        inverse = reciprocal(bars, bars > NULL * pairs.errors[nearest])
+        inverse = reciprocal(shifts, shifts > NULL * pairs.errors[nearest])
 
         def normal(block: Array) -> Array:
             def by_products() -> Array:
                 return operator.rmatmul(project_out(left, operator.matmul(block)))
 
-            if pairs.gram is None:
+            if (gram := pairs.gram) is None:
                 return by_products()
-            gram, resolves = pairs.gram
-            return lax.cond(batch_max(~resolves), by_products, lambda: matmul(gram, block))
+            is_blurred = pairs.values[0] > _GRAM_RANGE * pairs.values[-1]
+            return branch(is_blurred, by_products, lambda: matmul(gram, block))
 
         def apply(block: Array) -> Array:
-            image = project_out(right, normal(project_out(right, block)))
-            return block - image * (inverse**2).astype(block.dtype)
+            return block - project_out(right, normal(project_out(right, block))) * inverse**2
 
         def at(values: Array) -> Array:
-            return jnp.where(inverse > 0, (bars - values) * (bars + values) * inverse**2, 1)
+            return xp.where(inverse > 0, (shifts - values) * (shifts + values) * inverse**2, 1)
 
-        return Gap(apply, jnp.ones((), right.dtype), at)
+        return Deflated(apply, xp.ones((), right.dtype), at)
 
-    def subspace(self, pairs: Pairs, outside: Outside) -> Subspace:
+    def subspace(self, pairs: Pairs, solver: DeflatedSolve) -> Subspace:
         rows, columns = self.operator.shape
 
         def tangent(along: Along, output: Output, problem: Singular, pairs: Pairs) -> Output:
@@ -121,18 +153,18 @@ class Singular(Problem):
             if problem.k == columns:
                 return _tangent_of_all(pairs, output, pushed)
             pulled = along(lambda moved, _: moved.source.rmatmul(left))
-            return problem._tangent(pairs, outside, output[0], (pulled, pushed)), spill
+            return problem._tangent(pairs, solver, output[0], (pulled, pushed)), spill
 
         @with_tangent(tangent)
         def factors(problem: Singular, pairs: Pairs) -> Output:
             # A Rayleigh quotient that is rounding error may be negative.
-            core = jnp.diag(jnp.maximum(pairs.values, 0)).astype(problem.operator.dtype)
-            spill = jnp.zeros_like(pairs.vectors[1]) if rows > columns == problem.k else None
+            core = xp.diag(xp.maximum(pairs.values, 0)).astype(problem.operator.dtype)
+            spill = xp.zeros_like(pairs.vectors[1]) if rows > columns == problem.k else None
             return (pairs.vectors, core), spill
 
         (bases, core), spill = factors(self, self._with_exact_rows(pairs))
         return self.in_own_terms(
-            Subspace(bases, core, self.resolution(pairs), self.survey.scale, spill)
+            Subspace(bases, core, self.resolution(pairs), self.validation.scale, spill)
         )
 
     def in_own_terms(self, tall: Subspace) -> Subspace:
@@ -149,10 +181,12 @@ class Singular(Problem):
         inverse = reciprocal(pairs.values, resolved).astype(self.operator.dtype)
         vectors, rows = list(pairs.vectors), 0 if self.operator.flipped else 1
         exact = self.images(pairs.vectors)[rows] * inverse
-        vectors[rows] = jnp.where(self.faint & resolved, exact, vectors[rows])
+        vectors[rows] = xp.where(self.faint & resolved, exact, vectors[rows])
         return pairs._replace(vectors=tuple(vectors))
 
-    def _tangent(self, pairs: Pairs, outside: Outside, factors: Factors, moved: Sides) -> Factors:
+    def _tangent(
+        self, pairs: Pairs, solver: DeflatedSolve, factors: Factors, moved: Sides
+    ) -> Factors:
         """For A V = U S and Aᴴ U = V Sᴴ, given dAᴴ U and dA V:
 
             dS = Uᴴ dA V        dU S − P_U A dV = P_U dA V        dV Sᴴ − P_V Aᴴ dU = P_V dAᴴ U
@@ -177,13 +211,13 @@ class Singular(Problem):
         def solve(point: Point, rhs: Sides) -> Sides:
             problem, pairs, _ = point
             c, b = map(project_out, pairs.vectors, rhs)
-            y, x = problem.solve_beside(pairs, outside, c, b)
+            y, x = problem.solve_beside(pairs, solver, c, b)
             return y + (rhs[0] - c) / problem.norm(pairs), x + (rhs[1] - b) / problem.norm(pairs)
 
         rhs = tuple(map(project_out, (right, left), moved))
         return hermitian_solve(apply, solve, (self, pairs, factors), rhs), d_core
 
-    def solve_beside(self, pairs: Pairs, outside: Outside, c: Array, b: Array) -> Sides:
+    def solve_beside(self, pairs: Pairs, solver: DeflatedSolve, c: Array, b: Array) -> Sides:
         """y, x with σ y − Aᴴ x = c and σ x − A y = b, outside the kept vectors.
 
         Eliminating x leaves (σ² − Aᴴ A) y = σ c + Aᴴ b, on the short side and in half the steps.
@@ -196,11 +230,11 @@ class Singular(Problem):
         # At a tie with a dropped triplet (u, v), only the direction (u, v) is singular. The least-
         # norm answer keeps the part along (u, −v), which is the tied part of a second system.
         def one_system(wanted: Array, rhs: Array) -> tuple[Array, tuple[Array, Array]]:
-            solution, tied_part = outside(self, pairs, jnp.where(wanted, rhs, 0))
-            return jnp.any(tied_part != 0, axis=0), (solution, tied_part)
+            solution, tied_part = solver(self, pairs, xp.where(wanted, rhs, 0))
+            return xp.any(tied_part != 0, axis=0), (solution, tied_part)
 
-        systems = jnp.stack([c + returned, c - returned])
-        found: Any = lax.scan(one_system, jnp.ones(len(inverse), bool), systems)
+        systems = xp.stack([c + returned, c - returned])
+        found: Any = lax.scan(one_system, xp.ones(len(inverse), bool), systems)
         _, (solutions, tied_parts) = found
         y = solutions[0] + tied_parts[1] / 4
         return y, b + project_out(left, operator.matmul(y - tied_parts[0] / 2)) * inverse
@@ -214,7 +248,7 @@ def _tangent_of_all(pairs: Pairs, output: Output, pushed: Array) -> Output:
     ((right, left), core), spill = output
     d_core = inner(left, pushed)
     if spill is None:
-        return ((jnp.zeros_like(right), jnp.zeros_like(left)), d_core), None
+        return ((xp.zeros_like(right), xp.zeros_like(left)), d_core), None
     beside = pushed - matmul(left, d_core)
     d_left = scaled(beside, inverted(core, pairs.values > NULL * pairs.errors))
 
@@ -224,4 +258,4 @@ def _tangent_of_all(pairs: Pairs, output: Output, pushed: Array) -> Output:
 
     turn, lost = latent(through_spill, (left, spill), (core, spill), d_left)
     d_spill = beside - lost - scaled(d_left, core)
-    return ((jnp.zeros_like(right), d_left), d_core + turn), d_spill
+    return ((xp.zeros_like(right), d_left), d_core + turn), d_spill

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdecomp._jax.control import batch_max, repeat
-from jaxdecomp._kernels.scaling import power_of_two, reciprocal
+from jaxdecomp._backend import batch_max, repeat
+from jaxdecomp._linalg.scaling import power_of_two, reciprocal
 from jaxdecomp._quadrature.nodes import Heights, Nodes, finite, on_nodes, remainders
 from jaxdecomp._quadrature.recurrence import Recurrence, Run
 

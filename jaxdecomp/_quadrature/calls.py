@@ -12,9 +12,9 @@ from jaxdecomp._api.options import check_count, make_settings, square_operator
 from jaxdecomp._failure import brief, refuse_bad_input
 from jaxdecomp._jax.pytree import pytree
 from jaxdecomp._jax.transforms import beside, compiled, is_traced, over_batch
-from jaxdecomp._kernels.products import column_norms
-from jaxdecomp._kernels.random import random_block
-from jaxdecomp._kernels.scaling import power_of_two
+from jaxdecomp._linalg.products import column_norms
+from jaxdecomp._linalg.random import random_block
+from jaxdecomp._linalg.scaling import power_of_two
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.convert import as_array
 from jaxdecomp._problems.base import Settings, Target
@@ -161,12 +161,17 @@ def _lanczos(
         if start is not None:
             first = start[:, None] / power_of_two(jnp.max(jnp.abs(start))).astype(start.dtype)
         first = first / column_norms(first).astype(first.dtype)
-        found, survey = tridiagonalize(problem, lax.stop_gradient(first), steps), problem.survey
+        found, validation = (
+            tridiagonalize(problem, lax.stop_gradient(first), steps),
+            problem.validation,
+        )
         found = jax.tree.map(lambda x: x[0], found)
         alpha, beta, basis = differentiable_lanczos(problem.source, first, found)
-        status = first_fault(survey.status, fault(~jnp.all(jnp.isfinite(first)), Status.NOT_FINITE))
+        status = first_fault(
+            validation.status, fault(~jnp.all(jnp.isfinite(first)), Status.NOT_FINITE)
+        )
         basis = operator.unflatten(basis, 1)
-        return LanczosResult(alpha * survey.scale, beta * survey.scale, basis), status
+        return LanczosResult(alpha * validation.scale, beta * validation.scale, basis), status
 
     return over_batch(member, operator.batch_shape)(operator, start)
 
@@ -209,7 +214,9 @@ def _density(
         starts = jnp.where(negative, -1, 1).astype(operator.dtype) / length**0.5
         found = tridiagonalize(problem, starts, steps)
         nodes, weights = jax.vmap(partial(gauss_rule, problem))(starts.T[..., None], found)
-        density = SpectralDensity(nodes.ravel() * problem.survey.scale, weights.ravel() / probes)
-        return density, problem.survey.status
+        density = SpectralDensity(
+            nodes.ravel() * problem.validation.scale, weights.ravel() / probes
+        )
+        return density, problem.validation.status
 
     return over_batch(member, operator.batch_shape)(operator)

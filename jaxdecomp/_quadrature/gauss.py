@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdecomp._jax.rules import curved, vanishing
-from jaxdecomp._kernels.diagonal import turned
-from jaxdecomp._kernels.products import inner
-from jaxdecomp._kernels.scaling import epsilon, reciprocal
+from jaxdecomp._linalg.diagonal import turned
+from jaxdecomp._linalg.products import inner
+from jaxdecomp._linalg.scaling import epsilon, reciprocal
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.dense import Dense
 from jaxdecomp._pipeline import decompose
@@ -20,7 +20,7 @@ from jaxdecomp._problems.base import Problem, Target
 from jaxdecomp._problems.hermitian import Hermitian
 from jaxdecomp._quadrature.tangent import Tridiagonal, amplification, differentiable_lanczos
 from jaxdecomp._rounding import generous_width
-from jaxdecomp._solvers.direct import Direct
+from jaxdecomp._solvers.plan import Plan
 from jaxdecomp._subspace.clusters import Clusters, chained
 from jaxdecomp._subspace.single import block_diagonalize
 from jaxdecomp._subspace.subspace import Subspace
@@ -32,7 +32,7 @@ def gauss_rule(problem: Problem, start: Array, found: Tridiagonal) -> tuple[Arra
     small = Hermitian.pose(
         Dense(matrix), Target(len(matrix), "smallest"), problem.settings, None, True
     )
-    return _nodes_and_weights(decompose(small, Direct())[0])
+    return _nodes_and_weights(decompose(small, Plan())[0])
 
 
 def _jacobi_matrix(operator: Operator, start: Array, found: Tridiagonal, seed: Array) -> Array:

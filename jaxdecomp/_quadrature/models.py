@@ -12,10 +12,10 @@ from jax import Array, lax
 from jax.scipy.fft import dct
 from jax.tree_util import Partial
 
-from jaxdecomp._jax.control import batch_max
-from jaxdecomp._kernels.products import inner, matmul
-from jaxdecomp._kernels.random import random_block
-from jaxdecomp._kernels.scaling import epsilon
+from jaxdecomp._backend import batch_max
+from jaxdecomp._linalg.products import inner, matmul
+from jaxdecomp._linalg.random import random_block
+from jaxdecomp._linalg.scaling import epsilon
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._pipeline import decompose
 from jaxdecomp._problems.base import Settings, Target
@@ -23,8 +23,7 @@ from jaxdecomp._problems.hermitian import Hermitian
 from jaxdecomp._quadrature.action import converged_run
 from jaxdecomp._quadrature.nodes import Heights, on_nodes
 from jaxdecomp._quadrature.recurrence import Recurrence
-from jaxdecomp._solvers.base import Solver
-from jaxdecomp._solvers.direct import Direct
+from jaxdecomp._solvers.plan import Plan
 from jaxdecomp._status import Status, fault, first_fault
 from jaxdecomp._subspace.matrix_function import Curve, hermitian_function
 
@@ -36,11 +35,9 @@ _COLUMNS_AT_ONCE = 4
 class Spectrum:
     """f(A) = Q F Qᴴ, from all eigenpairs."""
 
-    def __init__(
-        self, a: Operator, f: Heights, settings: Settings, solver: Solver | None = None
-    ) -> None:
+    def __init__(self, a: Operator, f: Heights, settings: Settings) -> None:
         problem = Hermitian.pose(a, Target(a.shape[0]), settings, None, by_entries=True)
-        subspace, info = decompose(problem, solver or Direct())
+        subspace, info = decompose(problem, Plan())
         core, _, errors = subspace.unscaled()
         curve = Curve.of(
             Partial(Heights.__call__, dataclasses.replace(f, shift=0 * f.shift)), core, errors

@@ -11,9 +11,9 @@ from jax import Array, lax
 
 from jaxdecomp._jax.program import Program
 from jaxdecomp._jax.pytree import pytree, static
-from jaxdecomp._kernels.graded import graded_eigh
-from jaxdecomp._kernels.products import matmul
-from jaxdecomp._kernels.scaling import epsilon, reciprocal
+from jaxdecomp._linalg.graded import graded_eigh
+from jaxdecomp._linalg.products import matmul
+from jaxdecomp._linalg.scaling import epsilon, reciprocal
 from jaxdecomp._quadrature.recurrence import Run
 from jaxdecomp._rounding import FLOOR, NULL
 

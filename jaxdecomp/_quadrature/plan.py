@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdecomp._backend import batch_max
 from jaxdecomp._failure import ConvergenceError, refuse_bad_input, worst_status
-from jaxdecomp._jax.control import batch_max
 from jaxdecomp._jax.manual import varying_axes
 from jaxdecomp._jax.program import Program, trace
 from jaxdecomp._jax.rules import Moving, first_order, second_order

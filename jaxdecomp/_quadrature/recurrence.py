@@ -12,17 +12,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdecomp._jax.control import batch_max, when
+from jaxdecomp._backend import batch_max, when
 from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._jax.pytree import pytree, static
-from jaxdecomp._kernels.products import (
+from jaxdecomp._linalg.products import (
     HIGHEST,
     column_dots,
     column_norms,
     outside_rows,
 )
-from jaxdecomp._kernels.random import fold, random_block
-from jaxdecomp._kernels.scaling import column_scales, epsilon, power_of_two, reciprocal
+from jaxdecomp._linalg.random import fold, random_block
+from jaxdecomp._linalg.scaling import column_scales, epsilon, power_of_two, reciprocal
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._problems.base import Problem
 from jaxdecomp._rounding import FLOOR, MAX_FLOOR

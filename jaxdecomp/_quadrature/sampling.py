@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import scipy.special
 from jax import Array, lax
 
-from jaxdecomp._jax.control import repeat, when
-from jaxdecomp._kernels.graded import graded_eigh
-from jaxdecomp._kernels.orthonormal import orthonormalize
-from jaxdecomp._kernels.products import (
+from jaxdecomp._backend import repeat, when
+from jaxdecomp._linalg.graded import graded_eigh
+from jaxdecomp._linalg.orthonormal import orthonormalize
+from jaxdecomp._linalg.products import (
     column_dots,
     column_sums,
     from_rows,
@@ -20,14 +20,14 @@ from jaxdecomp._kernels.products import (
     matmul,
     project_out,
 )
-from jaxdecomp._kernels.scaling import epsilon, power_of_two, reciprocal
+from jaxdecomp._linalg.scaling import epsilon, power_of_two, reciprocal
 from jaxdecomp._operators.base import Operator
-from jaxdecomp._operators.survey import mixture_error, with_mixture
+from jaxdecomp._operators.validation import mixture_error, with_mixture
 from jaxdecomp._problems.base import Problem, Settings
 from jaxdecomp._quadrature.action import applied, converge
 from jaxdecomp._quadrature.nodes import Heights, Nodes, finite, on_nodes, remainders
 from jaxdecomp._quadrature.recurrence import Recurrence, Run
-from jaxdecomp._solvers.lanczos import Lanczos
+from jaxdecomp._solvers.lanczos import krylov_space
 
 # A pair is taken out if its residual is this share of its distance from the bulk, both in value and
 # in height. The bias is the square of that.
@@ -97,10 +97,12 @@ def _shares(probes: Array) -> Array:
 
 def dominant_pairs(problem: Problem, f: Heights, block: int, size: int) -> Dominant:
     """The pairs that converge in one block Krylov space of this `size`."""
-    basis = Lanczos(block, block, size, patience=1).spanned(problem)
-    values, turns = graded_eigh(basis.core)
+    krylov = krylov_space(problem, block, size)
+    values, turns = graded_eigh(krylov.hermitian)
     last = turns[-block:]
-    residuals = jnp.sqrt(jnp.abs(column_dots(last, matmul(inner(basis.rest, basis.rest), last))))
+    residuals = jnp.sqrt(
+        jnp.abs(column_dots(last, matmul(inner(krylov.remainder, krylov.remainder), last)))
+    )
     # The start vectors are random, so their weights on the values show where the bulk is.
     order = jnp.argsort(values)
     mass = jnp.cumsum(column_dots(turns[:block], turns[:block])[order])
@@ -113,7 +115,7 @@ def dominant_pairs(problem: Problem, f: Heights, block: int, size: int) -> Domin
         jnp.where(taken, lead * residuals * reciprocal(distance) * rise * reciprocal(lead), 0)
     )
     order = jnp.argsort(~taken)
-    rows = from_rows(basis.rows[0], jnp.where(taken, turns, 0)[:, order]).T
+    rows = from_rows(krylov.basis, jnp.where(taken, turns, 0)[:, order]).T
     return Dominant(jnp.where(taken, values, bulk)[order], rows, taken[order], bias)
 
 

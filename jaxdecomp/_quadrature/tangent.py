@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdecomp._jax.rules import Along, with_tangent
-from jaxdecomp._kernels.products import column_dots, column_norms, inner, matmul
-from jaxdecomp._kernels.random import random_block
-from jaxdecomp._kernels.scaling import reciprocal
+from jaxdecomp._linalg.products import column_dots, column_norms, inner, matmul
+from jaxdecomp._linalg.random import random_block
+from jaxdecomp._linalg.scaling import reciprocal
 from jaxdecomp._operators.base import Operator
 
 Tridiagonal = tuple[Array, Array, Array]

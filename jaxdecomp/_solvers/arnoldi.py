@@ -11,21 +11,24 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdecomp._kernels.general import invariant_basis, inverse, ranked_eig, untied
-from jaxdecomp._kernels.products import (
+from jaxdecomp._backend import loop, repeat, set_rows
+from jaxdecomp._linalg.general import invariant_basis, inverse, ranked_eig, untied
+from jaxdecomp._linalg.orthonormal import reorthogonalize, until_smooth
+from jaxdecomp._linalg.products import (
     along_rows,
     column_dots,
     column_norms,
     from_rows,
     inner,
     matmul,
+    outside_rows,
 )
-from jaxdecomp._kernels.random import fold, random_block
+from jaxdecomp._linalg.random import fold, random_block
 from jaxdecomp._operators.views import in_parts
-from jaxdecomp._problems.base import Pairs, Problem
+from jaxdecomp._problems.base import Pairs
 from jaxdecomp._problems.general import ILL_CONDITIONED, General, value_errors
-from jaxdecomp._rounding import CROWDED, FLOOR, MAX_FLOOR, Sides, is_steep
-from jaxdecomp._solvers.lanczos import Lanczos, RowBasis, State
+from jaxdecomp._rounding import CROWDED, FLOOR, MAX_FLOOR, is_steep
+from jaxdecomp._solvers.lanczos import steps_needed
 
 # A start has this much noise, in which a value that has overtaken it will show.
 _NOISE = 0.1
@@ -37,27 +40,51 @@ _E_FOLDS = 24
 _LEFT_SHARE = 0.1
 
 
-class _Tested(NamedTuple):
-    """What a test leaves in `State.extra`."""
+# The fewest steps between two tests, each of which decomposes the core.
+_STRIDE = 4
 
+
+class _Basis(NamedTuple):
+    """A Q = Q core + rest · coupling."""
+
+    rows: Array  # the vectors; unfilled ones are zero
+    core: Array
+    rest: Array
+    coupling: Array
+
+
+class _State(NamedTuple):
+    basis: _Basis
+    values: Array
     vectors: Array  # of the core, ranked
     used: Array
     wanted: Array  # the first k of them, made orthonormal at ties
     overlaps: Array  # in a run on Aᴴ: of each right vector with its left one
+    width: Array
+    excess: Array
+    # Common to the batch:
+    filled: Array
+    steps: Array  # blocks to add before the next test
+    total: Array  # blocks so far
+    cycle: Array
 
 
 @dataclasses.dataclass(frozen=True)
-class Arnoldi(Lanczos):
-    """The restart loop of `Lanczos`, with a full core. It restarts from an invariant basis of that.
+class Arnoldi:
+    """It restarts from an invariant basis of its core. `keep` and `size` are multiples of `block`.
 
     A real matrix keeps a real basis. Its last kept row is zero where it would split a pair.
     """
 
-    def solve(self, problem: Problem) -> Pairs:
-        assert isinstance(problem, General)
+    block: int
+    keep: int
+    size: int
+    max_restarts: int = 2**31 - 1
+
+    def solve(self, problem: General) -> Pairs:
         problem = dataclasses.replace(problem, operator=problem.operator.prepared())
         k, state = problem.k, self._converged(problem)
-        (rows,), (small, used, wanted, _) = state.basis.rows, state.extra
+        rows, small, used, wanted = state.basis.rows, state.vectors, state.used, state.wanted
         core, norm, eps = (
             state.basis.core.astype(small.dtype),
             state.width,
@@ -74,14 +101,14 @@ class Arnoldi(Lanczos):
         # Copies that fill the block may have more, which would displace the last value.
         distances = jnp.abs(values[:, None] - state.values[: self.keep])
         copies = distances <= 2 * allowed[:, None]
-        is_ahead = problem.merit(values) - problem.merit(values[-1]) > allowed
+        is_ahead = problem.priority(values) - problem.priority(values[-1]) > allowed
         met &= (self.block >= k) | ~jnp.any(is_ahead & (jnp.sum(copies, axis=1) >= self.block))
 
         gaps = jnp.min(jnp.where(copies, norm, distances), axis=1)
         left = self._converged(_adjoint(problem, met, (values, vectors, gaps)))
         inside = column_norms(inverse(inner(span, wanted)).T)
         conditions = jnp.maximum(
-            jnp.where(met, 1 / left.extra.overlaps, 1), jnp.nan_to_num(inside, nan=jnp.inf)
+            jnp.where(met, 1 / left.overlaps, 1), jnp.nan_to_num(inside, nan=jnp.inf)
         )
         bounds = conditions * (residuals + eps * norm)
         errors, has_digit = value_errors(values, bounds, conditions, norm)
@@ -101,20 +128,53 @@ class Arnoldi(Lanczos):
             (vectors, basis),
             residuals,
             errors,
-            following=state.values[k],
+            next_value=state.values[k],
             width=norm,
-            rounding=problem.flat_rounding()._replace(level=norm, norm=norm),
+            rounding=problem.flat_rounding(norm),
             converged=met & (left.excess <= 1) & jnp.all(has_digit),
-            leading=jnp.zeros(k, bool),
             matvecs=(state.total + jnp.where(met, left.total, 0)) * self.block + k,
-            cycles=state.cycle,
+            restarts=state.cycle,
             conditions=conditions,
         )
 
-    def _first_state(self, problem: Problem) -> State:
-        assert isinstance(problem, General)
-        state, dtype = super()._first_state(problem), problem.operator.dtype
-        block, wide = state.basis.rest, jnp.promote_types(dtype, jnp.complex64)
+    def _converged(self, problem: General) -> _State:
+        cycles = jnp.minimum(problem.settings.max_iter, self.max_restarts)
+
+        def unfinished(state: _State) -> Array:
+            has_room = (state.filled < self.size) | (state.cycle < cycles)
+            return problem.usable & (state.excess > 1) & has_room
+
+        return repeat(unfinished, partial(self._advance, problem), self._first_state(problem))
+
+    def _advance(self, problem: General, state: _State) -> _State:
+        # A loop of no or one pass, since a branch would copy the basis.
+        full = (state.filled == self.size).astype(jnp.int32)
+        basis = loop(full, lambda _, basis: self._restarted(problem, state, basis), state.basis)
+        start = jnp.where(full, self.keep, state.filled)
+        steps = jnp.minimum(state.steps, (self.size - start) // self.block)
+
+        def step(index: Array, basis: _Basis) -> _Basis:
+            seed = fold(problem.settings.seed(5), state.total + index)
+            one_pass = partial(reorthogonalize, seed, partial(outside_rows, basis.rows))
+            block = until_smooth(one_pass, basis.rest)
+            return self._with(
+                basis, start + index * self.block, block, problem.operator.matmul(block)
+            )
+
+        basis, filled = loop(steps, step, basis), start + steps * self.block
+        tested = self._tested(problem, state, basis, filled)
+        return tested._replace(
+            basis=basis,
+            filled=filled,
+            steps=steps_needed(state.excess, tested.excess, steps, _STRIDE, self.size),
+            total=state.total + steps,
+            cycle=state.cycle + full,
+        )
+
+    def _first_state(self, problem: General) -> _State:
+        (n,), dtype, zero = problem.lengths, problem.dtype, 0 * problem.shift
+        block = random_block(problem.settings.seed(4), (n, self.block), dtype)
+        wide = jnp.promote_types(dtype, jnp.complex64)
         if problem.start is not None:
             guesses = (
                 problem.start
@@ -125,63 +185,46 @@ class Arnoldi(Lanczos):
                 fold(problem.settings.seed(4), 1), (guesses.shape[1], self.block), dtype
             )
             block = matmul(guesses, shares) + (_NOISE if problem.known is None else 0) * block
-        coupling = jnp.zeros((self.block, self.size), dtype)
-        tested = _Tested(
-            jnp.zeros((self.size, self.size), wide),
-            jnp.zeros(self.size, bool),
-            jnp.zeros((self.size, problem.k), wide),
-            state.residuals[: problem.k],
-        )
-        return state._replace(
-            basis=state.basis._replace(rest=block, coupling=coupling),
+        shapes = (self.size, n), (self.size, self.size), (self.block, self.size)
+        rows, core, coupling = (jnp.zeros(shape, dtype) for shape in shapes)
+        steps = (problem.k + 8) // self.block + (6 if problem.known is None else 2)
+        return _State(
+            _Basis(rows, core, block, coupling),
             values=jnp.zeros(self.size, wide),
-            residuals=jnp.zeros(self.size, state.width.dtype),
-            steps=jnp.int32(
-                min(
-                    (problem.k + 8) // self.block + (6 if problem.known is None else 2),
-                    self.size // self.block,
-                )
-            ),
-            extra=tested,
+            vectors=jnp.zeros((self.size, self.size), wide),
+            used=jnp.zeros(self.size, bool),
+            wanted=jnp.zeros((self.size, problem.k), wide),
+            overlaps=jnp.zeros(problem.k, zero.dtype),
+            width=zero,
+            excess=1 / (problem.settings.tol + problem.flat_rounding().eps),
+            filled=jnp.int32(0),
+            steps=jnp.int32(min(steps, self.size // self.block)),
+            total=jnp.int32(0),
+            cycle=jnp.int32(1),
         )
 
-    def _is_local(self, problem: Problem) -> bool:
-        return False
-
-    def _restarted(self, problem: Problem, state: State, basis: RowBasis) -> RowBasis:
-        assert isinstance(problem, General) and basis.coupling is not None
-        pairs, (old,) = (state.values, state.extra.vectors), basis.rows
-        turn = invariant_basis(
-            basis.core, state.extra.used, problem.order, pairs, self.keep, 4 * FLOOR
-        )
+    def _restarted(self, problem: General, state: _State, basis: _Basis) -> _Basis:
+        pairs, old = (state.values, state.vectors), basis.rows
+        turn = invariant_basis(basis.core, state.used, problem.order, pairs, self.keep, 4 * FLOOR)
         rows = old.at[: self.keep].set(from_rows(old, turn).T).at[self.keep :].set(0)
         turn = jnp.pad(turn, ((0, 0), (0, self.size - self.keep)))
-        return basis._replace(
-            rows=(rows,),
-            core=inner(turn, matmul(basis.core, turn)),
-            coupling=matmul(basis.coupling, turn),
-        )
+        core = inner(turn, matmul(basis.core, turn))
+        return _Basis(rows, core, basis.rest, matmul(basis.coupling, turn))
 
-    def _with(self, basis: RowBasis, position: Array, vectors: Sides, images: Sides) -> RowBasis:
-        """A Q = Q H + rest · coupling, so the new rows of H come from the old rest."""
-        assert basis.coupling is not None
-        rows = lax.dynamic_update_slice_in_dim(basis.rows[0], vectors[0].T, position, 0)
-        below, column = (
-            matmul(inner(vectors[0], basis.rest), basis.coupling),
-            along_rows(rows, images[0]),
+    def _with(self, basis: _Basis, position: Array, block: Array, image: Array) -> _Basis:
+        """The new rows of the core come from the old rest."""
+        rows = set_rows(basis.rows, position, block.T)
+        below, column = matmul(inner(block, basis.rest), basis.coupling), along_rows(rows, image)
+        core = lax.dynamic_update_slice_in_dim(
+            set_rows(basis.core, position, below), column, position, 1
         )
-        core = lax.dynamic_update_slice_in_dim(basis.core, below, position, 0)
-        core = lax.dynamic_update_slice_in_dim(core, column, position, 1)
         coupling = jnp.arange(self.size) == position + jnp.arange(self.block)[:, None]
-        return RowBasis(
-            (rows,), core, images[0] - from_rows(rows, column), None, coupling.astype(core.dtype)
-        )
+        return _Basis(rows, core, image - from_rows(rows, column), coupling.astype(core.dtype))
 
-    def _tested(self, problem: Problem, state: State, basis: RowBasis, filled: Array) -> State:
-        assert isinstance(problem, General) and basis.coupling is not None
+    def _tested(self, problem: General, state: _State, basis: _Basis, filled: Array) -> _State:
         k, index, eps = problem.k, jnp.arange(self.size), problem.flat_rounding().eps
         used = (index < filled) & (
-            (index != self.keep - 1) | jnp.any(basis.rows[0][self.keep - 1] != 0)
+            (index != self.keep - 1) | jnp.any(basis.rows[self.keep - 1] != 0)
         )
         values, small = ranked_eig(basis.core, used, problem.order)
         norm, leading = jnp.maximum(state.width, jnp.max(column_norms(basis.core))), small
@@ -198,17 +241,17 @@ class Arnoldi(Lanczos):
             jnp.abs(column_dots(last, matmul(inner(basis.rest, basis.rest), last)))
         )
         allowed = 0.8 * tolerances + eps * norm + jnp.finfo(norm.dtype).tiny
-        overlaps = state.extra.overlaps
+        overlaps = state.overlaps
         if problem.known is None:
             # Each step magnifies a hidden value by about its lead over the bulk's extent. So a
             # rough value close behind the last must be refined, or have been watched for long.
-            behind = (problem.merit(values[k - 1]) - problem.merit(values)) * (index >= k)
+            behind = (problem.priority(values[k - 1]) - problem.priority(values)) * (index >= k)
             watched = (state.total + state.steps).astype(norm.dtype) / _E_FOLDS
             behind *= jnp.where(index < k + _RIVALS, jnp.minimum(watched, 1), watched)
             excess = jnp.max(jnp.where(counts, residuals / jnp.maximum(allowed, behind), 0))
         else:
             wanted, right, gaps = problem.known
-            shadows = in_parts(partial(along_rows, basis.rows[0]), basis.core.dtype, right)
+            shadows = in_parts(partial(along_rows, basis.rows), basis.core.dtype, right)
             table = jnp.abs(inner(small[:, : self.keep - 1], shadows))
             misfit = (
                 jnp.abs(values[: self.keep - 1, None].conj() - wanted)
@@ -224,16 +267,21 @@ class Arnoldi(Lanczos):
             chosen = jnp.where(ratios <= 1, scores <= _LEFT_SHARE * gaps, nearest)
             overlaps = jnp.minimum(column_norms(jnp.where(chosen, table, 0)), 1)
             excess = jnp.minimum(jnp.max(jnp.where(gaps > 0, ratios, 0)), is_final)
-        extra = _Tested(small, used, leading[:, :k], overlaps)
         return state._replace(
-            values=values, residuals=residuals, width=norm, excess=excess, extra=extra
+            values=values,
+            vectors=small,
+            used=used,
+            wanted=leading[:, :k],
+            overlaps=overlaps,
+            width=norm,
+            excess=excess,
         )
 
 
 def _adjoint(problem: General, needed: Array, right: tuple[Array, Array, Array]) -> General:
     """The problem of the left vectors, given the values, the right vectors and the gaps."""
-    survey = problem.survey._replace(status=jnp.where(needed, problem.survey.status, 1))
+    validation = problem.validation._replace(status=jnp.where(needed, problem.validation.status, 1))
     operator = dataclasses.replace(problem.operator, flipped=True)
     return dataclasses.replace(
-        problem, operator=operator, survey=survey, start=right[1], known=right
+        problem, operator=operator, validation=validation, start=right[1], known=right
     )

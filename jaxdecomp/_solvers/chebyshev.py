@@ -1,186 +1,112 @@
-"""Chebyshev filters, which spend cheap products to save costly orthogonalisation.
+"""Lanczos on a Chebyshev polynomial of A, for products that cost less than orthogonalisation.
 
-See Zhou and Saad, "A Chebyshev–Davidson algorithm for large symmetric eigenproblems" (2007).
+T_d((A − centre) / radius) is at most 1 on the unwanted values and steep beyond them, so one step on
+it does most of the work of d steps on A. See Fang and Saad, "A filtered Lanczos procedure for
+extreme and interior eigenvalue problems" (2012).
 """
 
-import dataclasses
-import math
+from functools import partial
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxdecomp._jax.control import batch_max, in_strides
-from jaxdecomp._kernels.products import column_norms, project_out
-from jaxdecomp._operators.base import Operator
+from jaxdecomp._backend import batch_max, loop, repeat, select, xp
+from jaxdecomp._linalg.products import largest
 from jaxdecomp._problems.base import Problem
-from jaxdecomp._rounding import default_tol
-from jaxdecomp._solvers.growth import Progress, Residuals
+from jaxdecomp._rounding import is_steep
+from jaxdecomp._solvers.lanczos import Estimates, Product, lanczos
+from jaxdecomp._solvers.plan import Sizes
 
-_MAX_DEGREE = 512
-# A pair this accurate can be projected out on the way, and then no longer limits the degree.
-_LOCKED_ERROR = 1e-4
-# Rounding errors build up at the ends of the damped interval, so it overshoots by this share.
-_OVERSHOOT = 0.01
-# The spectrum is taken to end within this many residuals of the farthest Ritz value.
-_REACH = 1.5
-# Within a tie, a degree above this can add more rounding error than it removes.
-_NOISY_DEGREE = 100
+# The filter magnifies the best value by at most cosh of this, so that the others survive rounding.
+_GAIN = 4.5
+_MAX_DEGREE = 127
+# The far end of the spectrum is taken to lie this share of its width beyond the last Ritz value.
+_OVERSHOOT = 0.04
+# Each run's values place the next run's filter. The first has none, and only the last restarts.
+_MAX_RESTARTS = 48
+_RESTARTS = 1, 1, _MAX_RESTARTS
 
 
 class Filter(NamedTuple):
-    """T_degree((A − centre) / radius): at most 1 on the unwanted values, and steep beyond."""
-
     centre: Array
-    radius: Array
-    degree: Array  # odd
-    next_limit: Array  # on the degree of the following filter
-    locked: Array  # how many leading columns, all Ritz vectors, are projected out of the rest
-    period: Array  # and after how many pairs of products each time
+    radius: Array  # negative if the low end is wanted
+    degree: Array  # odd, so that a value beyond the far end stays unwanted
 
     @classmethod
-    def identity(cls, like: Array, next_limit: int) -> "Filter":
-        return cls(
-            centre=jnp.zeros_like(like),
-            radius=jnp.ones_like(like),
-            degree=jnp.int32(1),
-            next_limit=jnp.int32(next_limit),
-            locked=jnp.int32(0),
-            period=jnp.int32(1),
+    def beyond(cls, problem: Problem, found: Estimates, needed: Array) -> "Filter":
+        """Ritz values interlace, so every wanted value lies beyond the cut."""
+        ends = found.highest, found.lowest
+        near, far = ends if problem.target.which == "largest" else ends[::-1]
+        cut, far = found.values[problem.k + 1], far + _OVERSHOOT * (far - near)
+        centre, radius = (cut + far) / 2, (cut - far) / 2
+        degree = xp.fmin(_GAIN / xp.arccosh(xp.maximum((near - centre) / radius, 1)), _MAX_DEGREE)
+        degree = -batch_max(-xp.where(needed, degree, _MAX_DEGREE).astype(xp.int32))
+        return cls(centre, radius, xp.maximum((degree - 1) | 1, 1))
+
+    def apply(self, product: Product, block: Array) -> Array:
+        """By T₁ = x and Tⱼ₊₁ = 2 x Tⱼ − Tⱼ₋₁, starting from T₋₁ = 0 with half the weight."""
+
+        def step(index: Array, terms: tuple[Array, Array]) -> tuple[Array, Array]:
+            older, newer = terms
+            image = product(newer)
+            image -= self.centre * newer
+            image *= (1 + (index > 0).astype(self.radius.dtype)) / self.radius
+            image -= older
+            return newer, image
+
+        return loop(self.degree, step, (xp.zeros_like(block), block))[1]
+
+    def undone(self, values: Array) -> tuple[Array, Array]:
+        """The values of A, and the factor by which the filter has magnified their residuals."""
+        is_steep, degree = (values > 1) & (self.degree > 1), self.degree.astype(values.dtype)
+        plain = xp.where(is_steep, xp.cosh(xp.arccosh(xp.maximum(values, 1)) / degree), values)
+        return self.centre + self.radius * plain, xp.where(is_steep, values, 1) / xp.abs(
+            self.radius
         )
 
 
-class _Memory(NamedTuple):
-    polynomial: Filter
-    far: Array  # the least `side * value` that the spectrum is thought to reach
-    met_tol: Array  # in any cycle so far
+class _State(NamedTuple):
+    found: Estimates
+    filter: Filter
+    runs: Array
 
 
-@dataclasses.dataclass(frozen=True)
-class Chebyshev(Residuals):
-    """For a basis that keeps one block, and adds or replaces one in each cycle."""
-
-    semidefinite: bool = False  # the spectrum is known to end at zero
-    first_degree: int = 32
-    # The most that one application may magnify the best pair, so that the others survive rounding.
-    max_gain: float = 1e5
-    stride: int = 1  # pairs of products that run with no test between them
-
-    def begin(self, problem: Problem, first: Progress) -> _Memory:
-        zero = jnp.zeros_like(problem.shift)
-        return _Memory(Filter.identity(zero, self.first_degree), zero + jnp.inf, jnp.bool_(False))
-
-    def propose(
-        self, problem: Problem, memory: _Memory, block: Array, image: Array, needed: Array
-    ) -> tuple[Array, Array]:
-        degree = jnp.where(needed, memory.polynomial.degree, 1)
-        polynomial = memory.polynomial._replace(degree=degree)
-        filtered = problem.operator.settled(
-            lambda a: _apply_filter(a, polynomial, block, image, self.stride)
+def filtered_lanczos(problem: Problem, sizes: Sizes, max_restarts: Array) -> Estimates:
+    """For one end of the spectrum. Each run starts from random vectors."""
+    max_restarts = xp.minimum(max_restarts, _MAX_RESTARTS)
+    if (diagonal := getattr(problem, "diagonal", None)) is not None:
+        # Beside far stiffer rows no polynomial reaches the soft modes, and a preconditioner does.
+        stiffest, softest = (
+            largest(xp.abs(diagonal)),
+            -largest(xp.where(diagonal == 0, -xp.inf, -xp.abs(diagonal))),
         )
-        return filtered, degree - 1
+        max_restarts = xp.where(is_steep(stiffest, softest), 1, max_restarts)
 
-    def review(
-        self, problem: Problem, memory: _Memory, progress: Progress
-    ) -> tuple[_Memory, Array]:
-        values, best, farthest = progress.kept.values, progress.best, progress.farthest
-        side = problem.side(values[0])
-        far = jnp.minimum(
-            memory.far, (side * farthest.values - _REACH * farthest.residual_norms)[0]
+    def is_open(found: Estimates) -> Array:
+        return problem.usable & ~found.converged & (found.restarts < max_restarts)
+
+    def run(state: _State) -> _State:
+        old, product = state.found, partial(state.filter.apply, problem.hermitian_form)
+        restarts = xp.minimum(
+            xp.array(_RESTARTS, xp.int32)[state.runs], max_restarts - old.restarts
         )
-        far = jnp.zeros_like(far) if self.semidefinite else far
-        size = best.rounding.sizes(best.vectors)[-1]
-        in_large_tie = jnp.abs(best.values[-1] - values[-1]) <= default_tol(size.dtype) * size
-        # After a setback, low degrees clean the vectors again.
-        setback = in_large_tie & progress.worse & (memory.polynomial.degree > _NOISY_DEGREE)
-        limit = jnp.where(setback, 1, memory.polynomial.next_limit)
-        # A value just beyond a tie of m copies adds only 1/√m of its lead to the residuals. The
-        # next block is made of those residuals, so one more cycle finds it.
-        met_tol, trusted = jnp.max(progress.excess) <= 1, memory.met_tol | ~in_large_tie
-        needed = progress.active & ~(met_tol & trusted)
-        polynomial = _design_filter(
-            values, best.residuals, progress.excess, side * far, limit, needed, self
+        new = lanczos(problem, product, sizes, None, restarts, state.filter.undone)
+        new = new._replace(
+            highest=xp.maximum(new.highest, old.highest),
+            lowest=xp.minimum(new.lowest, old.lowest),
+            matvecs=old.matvecs + new.matvecs * state.filter.degree,
+            restarts=old.restarts + new.restarts,
         )
-        return _Memory(polynomial, far, memory.met_tol | met_tol), trusted
+        found = select(is_open(old), new, old)
+        return _State(found, Filter.beyond(problem, found, is_open(found)), state.runs + 1)
 
-
-def _design_filter(
-    values: Array,
-    residuals: Array,
-    excess: Array,
-    far: Array,
-    limit: Array,
-    needed: Array,
-    plan: Chebyshev,
-) -> Filter:
-    """A filter that damps everything from the last of the Ritz `values` to `far`.
-
-    The wanted pairs' `residuals` must still fall by the factors in `excess`. `far` is only an
-    estimate of the spectrum's other end. The `limit` on the degree doubles each cycle, so a
-    value beyond `far` shows up in the basis, and corrects it, before it can swamp the rest.
-    """
-    wanted, stride = values[: len(excess)], plan.stride
-    limit = limit.astype(far.dtype)
-    span = (1 + _OVERSHOOT) * (far - wanted[-1])
-    far = wanted[-1] + span
-    # The lower bound keeps a gain of cosh(3) for the last pair even if all kept values tie with it.
-    cut = wanted[-1] + span * jnp.clip((values[-1] - wanted[-1]) / span, (1.5 / limit) ** 2, 0.5)
-    centre, radius = (far + cut) / 2, jnp.abs(far - cut) / 2
-    growth = jnp.arccosh(jnp.maximum(jnp.abs(wanted - centre) / radius, 1))  # per degree
-    usable = needed & (radius > 0) & jnp.isfinite(growth[0])
-    enough = jnp.fmin(jnp.max(jnp.log(4 * jnp.maximum(excess, 0.25)) / growth) + 1, limit)
-    # Until the residuals are well inside the gap, the values are too rough to predict from.
-    enough = jnp.where(jnp.max(residuals) < 0.3 * jnp.abs(cut - wanted[-1]), enough, limit)
-    settled = (excess <= 1) & (residuals <= _LOCKED_ERROR * jnp.abs(wanted - cut))
-    locked = jnp.argmin(settled).astype(jnp.int32)
-
-    def safe_degree(growth: Array) -> Array:
-        safe = jnp.fmin(math.log(2 * plan.max_gain) / growth, limit)
-        return -batch_max(-jnp.where(usable, safe, limit).astype(jnp.int32))
-
-    degree = batch_max(jnp.where(usable, enough, 1).astype(jnp.int32))
-
-    def whole_strides(steps: Array) -> Array:
-        return jnp.where(steps < stride, steps, steps // stride * stride)
-
-    steps = jnp.minimum(degree // 2 + stride - 1, safe_degree(growth[locked]) // 2)
-    return Filter(
-        centre=jnp.where(usable, centre, 0),
-        radius=jnp.where(usable, radius, jnp.inf),
-        degree=2 * whole_strides(steps) + 1,
-        next_limit=jnp.minimum(2 * limit, _MAX_DEGREE).astype(jnp.int32),
-        locked=locked,
-        period=whole_strides(jnp.maximum(safe_degree(growth[0]) // 2, 1)),
+    zero, none = xp.zeros_like(problem.shift), xp.int32(0)
+    values, vectors = (
+        xp.zeros(sizes.keep, zero.dtype),
+        xp.zeros((*problem.lengths, problem.k), problem.dtype),
     )
-
-
-def _apply_filter(
-    operator: Operator, polynomial: Filter, block: Array, image: Array, stride: int
-) -> Array:
-    """The filter applied to `block`, given `image` = A block. Locked columns stay as they are."""
-    centre, gain = (
-        polynomial.centre.astype(block.dtype),
-        (1 / polynomial.radius).astype(block.dtype),
-    )
-
-    def advance(older: Array, newer: Array) -> Array:
-        return operator.added_to(-2 * gain * centre * newer - older, 2 * gain, newer)
-
-    # Two degrees per step, so that each term is overwritten in place instead of being swapped.
-    def step(terms: tuple[Array, Array]) -> tuple[Array, Array]:
-        even = advance(*terms)
-        return even, advance(terms[1], even)
-
-    steps, period = polynomial.degree // 2, polynomial.period
-    is_locked = jnp.arange(block.shape[1]) < polynomial.locked
-    locked = jnp.where(is_locked, block, 0)
-
-    def stretch(index: Array, terms: tuple[Array, Array]) -> tuple[Array, Array]:
-        older, newer = (project_out(locked, term) for term in terms)
-        return in_strides(jnp.minimum(period, steps - index * period), stride, step, (older, newer))
-
-    terms = (block, gain * (image - centre * block))
-    filtered = lax.fori_loop(0, -(-steps // period), stretch, terms)[1]
-    # A value far outside all that the basis has seen can overflow. The plain product finds it.
-    filtered = jnp.where(jnp.isfinite(column_norms(filtered)), filtered, image)
-    return jnp.where(is_locked, block, filtered)
+    blank = Estimates(values, vectors, zero - xp.inf, zero + xp.inf, xp.bool_(False), none, none)
+    first = _State(blank, Filter(zero, problem.side(zero), xp.int32(1)), none)
+    return repeat(
+        lambda state: is_open(state.found) & (state.runs < len(_RESTARTS)), run, first
+    ).found

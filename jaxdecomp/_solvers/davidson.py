@@ -1,85 +1,147 @@
-"""Growth by an approximate A⁻¹ on the residuals, which is Davidson's method.
+"""Block Jacobi–Davidson (Sleijpen and van der Vorst, 1996), the careful solver.
 
-That is the user's preconditioner, or else a few steps of a solve with A under its own diagonal.
-Unlike Jacobi–Davidson's, those steps take no product with B and no projection.
+Each iteration takes the Ritz pairs (θ, X) of the span of X and its corrections T, measures their
+residuals R, and solves roughly, with P the projection off X,
+
+    Pᴴ (A − θ B) P T = R.
+
+That solve can be preconditioned, by A's diagonal or by the user, so it reaches soft modes beside
+stiff ones, where a polynomial in A would need a degree near √(‖A‖ / gap). It may run longer as the
+work mounts up. The block holds all k pairs, so a random start misses no copy.
 """
 
-import dataclasses
-from typing import ClassVar, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
-import jax.numpy as jnp
+import jax
 from jax import Array
 
-from jaxdecomp._kernels.conjugate_residual import conjugate_residual
-from jaxdecomp._kernels.products import column_dots
-from jaxdecomp._kernels.scaling import column_scales, reciprocal
-from jaxdecomp._problems.base import Problem
-from jaxdecomp._problems.hermitian import Hermitian
-from jaxdecomp._solvers.growth import Progress, Residuals
+from jaxdecomp._backend import repeat, select, xp
+from jaxdecomp._linalg.orthonormal import orthonormalize
+from jaxdecomp._linalg.products import everywhere, largest, project_out
+from jaxdecomp._linalg.random import fill_block, fold, random_block
+from jaxdecomp._problems.base import Pairs, Problem, Ritz
+from jaxdecomp._rounding import FLOOR, MAX_FLOOR, Rounding
+from jaxdecomp._solvers.deflated import search
+from jaxdecomp._solvers.verify import judged, missed_values
 
-# A solve takes this many steps for each √(diagonal / value), within the limits below.
-_DEPTH = 2.0
-_MIN_STEPS, _MAX_STEPS = 2, 400
-
-
-class _Memory(NamedTuple):
-    rows: Array  # (n, 1): the size of each row of A
-    reach: Array  # of the last value that is kept
-
-
-@dataclasses.dataclass(frozen=True)
-class Davidson(Residuals):
-    given: bool = False  # take `problem.preconditioner`
-
-    reaches_soft_pairs: ClassVar[bool] = True
-
-    @property
-    def may_hide_values(self) -> bool:
-        return self.given
-
-    def begin(self, problem: Problem, first: Progress) -> _Memory:
-        return self.review(problem, None, first)[0]
-
-    def propose(
-        self, problem: Problem, memory: _Memory, block: Array, image: Array, needed: Array
-    ) -> tuple[Array, Array]:
-        assert isinstance(problem, Hermitian)
-        open = needed & jnp.any(image != block)  # a start comes as its own image
-        residuals = image - problem.weighted(block) * column_dots(block, image)
-        residuals = jnp.where(open, residuals / column_scales(residuals), 0)
-        if problem.preconditioner is not None and self.given:
-            correction, steps = problem.preconditioner.matmul(residuals), jnp.int32(0)
-        else:
-            correction, steps = _rough_solve(problem, memory, block, residuals)
-        usable = jnp.all(jnp.isfinite(correction), axis=0) & jnp.any(correction != 0, axis=0)
-        return jnp.where(open, jnp.where(usable, correction, residuals), image), steps
-
-    def review(
-        self, problem: Problem, memory: _Memory | None, progress: Progress
-    ) -> tuple[_Memory, Array]:
-        assert isinstance(problem, Hermitian)
-        rounding, rows = progress.best.rounding, problem.diagonal
-        rows = rounding.level * rounding.weights[0] ** 2 if rows is None else jnp.abs(rows)
-        return _Memory(rows, jnp.abs(progress.kept.values[-1])), jnp.bool_(True)
+# A solve lowers its residual by a factor in this range: by no more than the vector is off, since
+# the step is one of Newton's method, nor than it takes to finish.
+_REDUCTIONS = 1e-3, 0.03
+# It may take this many steps, or a sixth of all so far. `max_iter` allows as many an iteration.
+_STEPS = 300
+# An iteration that leaves more than this share of a residual near the floor has stalled.
+_STALLED = 0.9
+# Once the residuals are small enough, the smallest values get this many to reach two digits.
+_EXTRA_ITERATIONS = 12
 
 
-def _rough_solve(
-    problem: Problem, memory: _Memory, block: Array, residuals: Array
-) -> tuple[Array, Array]:
-    squares = jnp.abs(block) ** 2
-    rows = memory.rows + memory.reach * reciprocal(jnp.max(jnp.sum(squares, axis=0)))
-    damping = reciprocal(jnp.sqrt(rows))
-    # The Rayleigh quotient of the last kept pair, under the damping. The basis holds softer modes.
-    softest = memory.reach * reciprocal(jnp.max(jnp.sum(rows * squares, axis=0)))
-    steps = jnp.clip(_DEPTH * reciprocal(jnp.sqrt(softest)), _MIN_STEPS, _MAX_STEPS).astype(
-        jnp.int32
+class _State(NamedTuple):
+    ritz: Ritz  # k pairs, and guards
+    corrections: Array
+    best: Pairs  # frozen once it has converged
+    floor: Array
+    ratio: Array  # the largest of a wanted pair's residual to what it may be
+    extra: Array  # iterations since that fell below 1
+    active: Array
+    iterations: Array  # common to the batch
+
+
+def davidson(
+    problem: Problem, block: int, start: Array | None, grading: Rounding | None, may_miss: bool
+) -> Pairs:
+    """If its start or preconditioner `may_miss` a value, it searches for one at the end."""
+    problem, k, seed = problem.prepared(), problem.k, problem.settings.seed(5)
+    n, real, max_iter = problem.lengths[0], problem.shift.dtype, problem.settings.max_iter
+    is_wanted = xp.arange(block) < k
+    grading = grading or problem.equilibrated(problem.flat_rounding(), problem.usable)
+
+    def iterate(state: _State) -> _State:
+        kept, old, stream = state.ritz, state.best, fold(seed, state.iterations)
+        outside = partial(project_out, kept.vectors[0], dual=kept.duals)
+        ritz = problem.rayleigh_ritz(
+            kept, orthonormalize(state.corrections, stream, outside), stream
+        )
+        rounding = problem.seeing(grading, ritz.values, ritz.vectors)
+        width = xp.maximum(old.width, xp.abs(ritz.values[0] - ritz.values[-1]))
+        last_resort = state.extra >= _EXTRA_ITERATIONS
+        every, ratios, angles, is_done = judged(
+            problem, ritz, rounding, ritz.values[-1], width, state.floor, last_resort
+        )
+        ratio = largest(xp.where(is_wanted, ratios, 0))
+        found = _first(every, k)._replace(
+            next_value=ritz.values[k],
+            converged=everywhere(is_done | ~is_wanted),
+            restarts=state.iterations + 1,
+        )
+
+        is_met = found.converged
+
+        # Guards aim at the last wanted value, since their own have no gap to go by.
+        shifts = ritz.values
+        if problem.target.which != "magnitude":
+            shifts = xp.where(is_wanted, shifts, shifts[k - 1])
+        spent = old.matvecs // block
+        is_open = state.active & ~found.converged & ~is_done
+        residuals = ritz.residuals[0]
+        system = problem.deflated(every, shifts, slice(None))
+        solved = search(
+            system,
+            xp.where(is_open, residuals, 0),
+            xp.clip(xp.maximum(angles, 0.5 / xp.maximum(ratios, 16)), *_REDUCTIONS),
+            xp.maximum(_STEPS, spent // 6),
+        )
+        corrections = xp.where(is_open, solved.vectors, system.damping**2 * residuals)
+        matvecs = old.matvecs + len(problem.lengths) * (solved.matvecs + 2 * block)
+        active = state.active & ~found.converged & ~xp.isnan(ratio)
+        if may_miss:
+            missed = missed_values(problem, found, state.active & found.converged, fold(stream, 1))
+            lacking = fill_block(xp.where(missed.flat, missed.vectors, 0), block, stream)
+            corrections, matvecs = (
+                select(found.converged, lacking, corrections),
+                matvecs + missed.matvecs,
+            )
+            active |= ~everywhere(~missed.flat)
+            found = found._replace(converged=found.converged & everywhere(missed.solved))
+
+        stalled = (ratio * state.floor <= MAX_FLOOR) & (
+            ratio > xp.maximum(_STALLED * state.ratio, 1)
+        )
+        extra = state.extra + ((ratio <= 1) & ~is_met)
+        active &= (found.restarts < max_iter) & (spent // _STEPS < max_iter)
+        return _State(
+            ritz,
+            corrections,
+            best=select(state.active, found._replace(matvecs=matvecs), old),
+            floor=xp.where(stalled, xp.minimum(2 * state.floor, MAX_FLOOR), state.floor),
+            ratio=ratio,
+            extra=extra,
+            active=active & (extra <= _EXTRA_ITERATIONS + 2),
+            iterations=found.restarts,
+        )
+
+    guess = xp.zeros((n, 0), problem.dtype) if start is None else start.astype(problem.dtype)
+    vectors = orthonormalize(fill_block(guess, block, seed), seed)
+    sides = (vectors, *(xp.zeros((m, block), vectors.dtype) for m in problem.lengths[1:]))
+    zeros = xp.zeros(k, real)
+    none, infinite = xp.int32(0), xp.asarray(xp.inf, real)
+    width = xp.where(problem.has_mass, infinite, grading.norm)
+    blank = Pairs(zeros, sides, zeros, zeros, zeros[0], width, grading, xp.bool_(False), none, none)
+    first = _State(
+        Ritz(xp.full(block, infinite), sides, sides, vectors if problem.has_mass else None),
+        corrections=random_block(fold(seed, 2**20), (n, block), vectors.dtype),
+        best=_first(blank, k),
+        floor=xp.asarray(FLOOR * len(problem.lengths) ** 2, real),
+        ratio=infinite,
+        extra=none,
+        active=problem.usable,
+        iterations=none,
     )
-    found = conjugate_residual(
-        lambda x: damping * problem.operator.matmul(damping * x),
-        damping * residuals,
-        1e-3,
-        softest / 4,
-        steps,
+    return repeat(lambda state: state.active, iterate, first).best
+
+
+def _first(pairs: Pairs, k: int) -> Pairs:
+    names = "values", "vectors", "residuals", "errors"
+    return pairs._replace(
+        **jax.tree.map(lambda x: x[..., :k], {name: getattr(pairs, name) for name in names})
     )
-    rest = jnp.where(found.flat, found.residual * reciprocal(softest), 0)
-    return damping * (found.solution + rest), found.steps

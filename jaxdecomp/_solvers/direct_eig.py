@@ -6,9 +6,10 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdecomp._jax.control import when
-from jaxdecomp._kernels.general import full_eig, invariant_basis, inverse, untied
-from jaxdecomp._kernels.products import (
+from jaxdecomp._backend import when
+from jaxdecomp._linalg.dense import direct_floor
+from jaxdecomp._linalg.general import full_eig, invariant_basis, inverse, untied
+from jaxdecomp._linalg.products import (
     adjoint,
     column_dots,
     column_norms,
@@ -16,20 +17,18 @@ from jaxdecomp._kernels.products import (
     inner,
     matmul,
 )
-from jaxdecomp._kernels.scaling import reciprocal
+from jaxdecomp._linalg.scaling import reciprocal
 from jaxdecomp._operators.views import in_parts
-from jaxdecomp._problems.base import Pairs, Problem
+from jaxdecomp._problems.base import Pairs
 from jaxdecomp._problems.general import General, value_errors
-from jaxdecomp._rounding import FLOOR, direct_floor
-from jaxdecomp._solvers.base import Solver
+from jaxdecomp._rounding import FLOOR
 
 
 @dataclasses.dataclass(frozen=True)
-class DirectEig(Solver):
+class DirectEig:
     """One library call. Its bounds go entry by entry, so that units cost nothing."""
 
-    def solve(self, problem: Problem) -> Pairs:
-        assert isinstance(problem, General)
+    def solve(self, problem: General) -> Pairs:
         matrix, k, eps = problem.operator.entries(), problem.k, problem.flat_rounding().eps
         norm, every = jnp.max(column_norms(matrix)), jnp.ones(len(matrix), bool)
         floor = direct_floor(len(matrix)) * eps * norm
@@ -119,23 +118,14 @@ class DirectEig(Solver):
             (right[:, :k], basis),
             column_norms(residuals)[kept],
             errors[kept],
-            following=jnp.append(values, jnp.nan)[k],
+            next_value=jnp.append(values, jnp.nan)[k],
             width=norm,
-            rounding=problem.flat_rounding()._replace(level=norm, norm=norm),
+            rounding=problem.flat_rounding(norm),
             converged=converged,
-            leading=jnp.zeros(k, bool),
             matvecs=jnp.int32(len(values)),
-            cycles=jnp.int32(0),
+            restarts=jnp.int32(0),
             conditions=1 / jnp.abs(overlaps[kept]),
         )
-
-    @property
-    def factors(self) -> bool:
-        return True
-
-    @property
-    def direct(self) -> Solver:
-        return self
 
 
 def _felt(matrix: Array, vectors: Array) -> Array:

@@ -1,271 +1,208 @@
-"""Plain thick-restart Lanczos, or Golub–Kahan: the quick way, which suffices for most matrices.
+"""Thick-restart block Lanczos (Wu and Simon, 2000), the fast path for a few pairs.
 
-`Krylov` stores every product, so that it can measure residuals and go on from any block. This loop
-trusts the recurrence instead, which halves the memory and most of the work beside the products. It
-measures its pairs once, at the end, and leaves any doubt to a fallback.
+For a Hermitian M it keeps an orthonormal basis Q, the projected matrix T = Qᴴ M Q, and the part R
+of the last block's image that lies outside Q:
+
+    M Q = Q T + R Eᴴ,    where E picks the last block.
+
+A Ritz pair (θ, Q y) then has the residual ‖R Eᴴ y‖. The loop trusts that recurrence, and has no
+safety code: the verifier measures its pairs, and a fallback takes over where they fall short.
 """
 
-import dataclasses
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
+from jax.typing import ArrayLike
 
-from jaxdecomp._jax.control import batch_max, repeat
-from jaxdecomp._kernels.orthonormal import orthonormalize
-from jaxdecomp._kernels.products import (
+from jaxdecomp._backend import batch_max, get_rows, in_use, loop, repeat, select, set_rows, xp
+from jaxdecomp._jax.platform import on_cpu
+from jaxdecomp._linalg.full import partial_eigh
+from jaxdecomp._linalg.orthonormal import Attempt, reorthogonalize, until_smooth
+from jaxdecomp._linalg.products import (
     adjoint,
     along_rows,
-    column_dots,
     from_rows,
     inner,
+    largest,
     matmul,
     outside_rows,
+    reduce_columns,
 )
-from jaxdecomp._kernels.random import fill_block, fold, random_block
-from jaxdecomp._problems.base import Pairs, Problem, Ritz
-from jaxdecomp._rounding import FLOOR, ONE_CHECK_FLOOR, Sides
-from jaxdecomp._solvers.audit import audit, may_lack_values
-from jaxdecomp._solvers.base import Solver
-from jaxdecomp._solvers.basis import small_pairs
+from jaxdecomp._linalg.random import fill_block, fold, random_block
+from jaxdecomp._problems.base import Problem
+from jaxdecomp._solvers.plan import Sizes
 
-# The recurrence aims at this share of `tol`, and leaves the rest to rounding.
+Product = Callable[[Array], Array]
+
+# The recurrence aims at this share of `tol`, and leaves the rest to rounding. A value a few `tol`
+# beyond the last hides if the start barely touches it, so blocks of one or two go on for longer.
 _TOL_SHARE = 0.8
-# A value a few `tol` beyond the last hides if the start vectors barely touch it. One or two vectors
-# do that far more often than four, so they go on to these shares.
 _NARROW_SHARES = {1: 0.01, 2: 0.1}
 
-_LARGE_BASIS = 2**18
 
-
-class RowBasis(NamedTuple):
-    rows: Sides  # the vectors, each contiguous in memory; unfilled ones are zero
-    core: Array
-    rest: Array  # the part of the last products that lies outside the basis
-    cleared: Array | None  # whether it does so to rounding, and needs no second projection
-    coupling: Array | None = None  # for Arnoldi, with A Q = Q core + rest · coupling
-
-
-class State(NamedTuple):
-    basis: RowBasis
-    values: Array
-    turns: Sides
-    residuals: Array  # by the recurrence
-    width: Array
-    excess: Array
-    # Common to the batch:
+class Krylov(NamedTuple):
+    basis: Array  # the vectors, as rows; those not in use are zero
+    projected: Array  # T, whose upper triangle is filled in only for new blocks
+    remainder: Array  # R
     filled: Array
+    retry: Attempt | None = None  # on an accelerator, a block that needs another pass
+
+    @classmethod
+    def starting(cls, block: Array, size: int) -> "Krylov":
+        basis, projected = (xp.zeros((size, n), block.dtype) for n in (len(block), size))
+        retry = None if on_cpu() else Attempt.of(block)
+        return cls(basis, projected, block, xp.int32(0), retry)
+
+    @property
+    def hermitian(self) -> Array:
+        return xp.where(
+            xp.tri(len(self.basis), dtype=bool), self.projected, adjoint(self.projected)
+        )
+
+
+class _State(NamedTuple):
+    krylov: Krylov
+    values: Array  # Ritz values, the most wanted first
+    coefficients: Array  # of their vectors in the basis
+    extremes: Array  # the highest Ritz value so far, and minus the lowest
+    ratio: Array  # the largest of a wanted pair's residual to what it may be
+    matvecs: Array  # until that fell below 1
+    # Common to the batch:
     steps: Array  # blocks to add before the next test
-    total: Array  # blocks so far
-    cycle: Array
-    extra: Any = None  # a subclass's own
+    total_steps: Array
+    restarts: Array
 
 
-@dataclasses.dataclass(frozen=True)
-class Lanczos(Solver):
-    """`keep` and `size` are multiples of `block`."""
-
-    block: int
-    keep: int  # columns that survive a restart
-    size: int
-    patience: int  # the most cycles
-    stride: int = 1  # the fewest steps between two tests, each of which decomposes the core
-    audited: bool = False  # settle a doubt about missed copies, instead of giving up
-    checked: bool = True  # false where the caller measures the residuals
-    refines: bool = False  # go on from `problem.start`, which must lead
-
-    def solve(self, problem: Problem) -> Pairs:
-        problem = dataclasses.replace(problem, operator=problem.operator.prepared())
-        return self._pairs(problem, self._converged(problem))
-
-    def _converged(self, problem: Problem) -> State:
-        cycles = jnp.minimum(problem.settings.max_iter, self.patience)
-
-        def unfinished(state: State) -> Array:
-            has_room = self._has_room(state) | (state.cycle < cycles)
-            return problem.usable & (state.excess > 1) & has_room
-
-        return repeat(unfinished, partial(self._advance, problem), self._first_state(problem))
-
-    def spanned(self, problem: Problem) -> RowBasis:
-        """A full basis, with no test and no restart."""
-        first = self._first_state(problem)._replace(steps=jnp.int32(self.size // self.block))
-        return self._grown(problem, first)[0]
-
-    def _first_state(self, problem: Problem) -> State:
-        dtype, seed, zero = problem.operator.dtype, problem.settings.seed(4), 0 * problem.shift
-        block = random_block(seed, (problem.lengths[0], self.block), dtype)
-        if self.refines and problem.start is not None:
-            block = fill_block(problem.start, self.block, seed)
-        # Zeros that wait for the survey, so that its memory is free again before theirs is taken.
-        empty = (0 * problem.survey.noise).astype(dtype)
-        rows = tuple(jnp.full((self.size, length), empty) for length in problem.lengths)
-        core, none = jnp.zeros((self.size, self.size), dtype), jnp.zeros(self.keep + 1, zero.dtype)
-        first = min(self.keep // self.block + (0 if self.refines else 2), self.size // self.block)
-        return State(
-            RowBasis(rows, core, block, jnp.bool_(True) if self._is_local(problem) else None),
-            values=none,
-            turns=(core[:, : self.keep + 1],) * len(rows),
-            residuals=none,
-            width=zero,
-            excess=1 / (problem.settings.tol + problem.flat_rounding().eps),
-            filled=jnp.int32(0),
-            steps=jnp.int32(first),
-            total=jnp.int32(0),
-            cycle=jnp.int32(1),
-        )
-
-    def _restarted(self, problem: Problem, state: State, basis: RowBasis) -> RowBasis:
-        padding = 0, self.size - self.keep
-        rows = tuple(
-            old.at[: self.keep].set(from_rows(old, turn[:, : self.keep]).T).at[self.keep :].set(0)
-            for old, turn in zip(basis.rows, state.turns, strict=True)
-        )
-        core = jnp.diag(jnp.pad(state.values[: self.keep], padding)).astype(basis.core.dtype)
-        return basis._replace(rows=rows, core=core)
-
-    def _is_local(self, problem: Problem) -> bool:
-        """Whether the basis is so large that a pass over it costs more than a few small kernels."""
-        large = self.size * problem.lengths[0] >= _LARGE_BASIS
-        return large and len(problem.lengths) == 1
-
-    def _grown(self, problem: Problem, state: State) -> tuple[RowBasis, Array, Array, Array]:
-        """The basis after the next steps, its filled columns, those steps, and its restarts."""
-        # A loop of no or one pass, since a branch would copy the basis.
-        full = (state.filled == self.size).astype(jnp.int32)
-        basis = lax.fori_loop(
-            0, full, lambda _, basis: self._restarted(problem, state, basis), state.basis
-        )
-        start = jnp.where(full, self.keep, state.filled)
-        steps = jnp.minimum(state.steps, (self.size - start) // self.block)
-
-        def step(index: Array, basis: RowBasis) -> RowBasis:
-            new_part = [
-                partial(orthonormalize, project=partial(outside_rows, rows), cleared=basis.cleared)
-                for rows in basis.rows
-            ]
-            seed = fold(problem.settings.seed(5), state.total + index)
-            return self._with(
-                basis, start + index * self.block, *problem.extend(new_part, basis.rest, seed)
-            )
-
-        return lax.fori_loop(0, steps, step, basis), start + steps * self.block, steps, full
-
-    def _has_room(self, state: State) -> Array:
-        """Whether the present cycle can go on."""
-        return state.filled < self.size
-
-    def _is_sound(self, filled: Array, turns: Sides) -> Array:
-        return jnp.bool_(True)
-
-    def _with(self, basis: RowBasis, position: Array, vectors: Sides, images: Sides) -> RowBasis:
-        rows = tuple(
-            lax.dynamic_update_slice_in_dim(old, new.T, position, 0)
-            for old, new in zip(basis.rows, vectors, strict=True)
-        )
-        if len(rows) == 2:
-            column, rest, cleared = (
-                along_rows(rows[-1], images[-1]),
-                outside_rows(rows[0], images[0]),
-                None,
-            )
-        elif basis.cleared is None:
-            column = along_rows(rows[0], images[0])
-            rest, cleared = images[0] - from_rows(rows[0], column), None
-        else:
-            column, rest, cleared = _by_recurrence(rows[0], position, images[0])
-        core = lax.dynamic_update_slice_in_dim(basis.core, column, position, 1)
-        if len(rows) == 1:
-            core = lax.dynamic_update_slice_in_dim(core, adjoint(column), position, 0)
-        return RowBasis(rows, core, rest, cleared)
-
-    def _tested(self, problem: Problem, state: State, basis: RowBasis, filled: Array) -> State:
-        """`state`, with the Ritz pairs of the `basis` and how far they are from converged."""
-        values, turns, width = small_pairs(problem, basis.core, filled, self.keep)
-        last = lax.dynamic_slice_in_dim(turns[-1], filled - self.block, self.block)
-        squares = jnp.sum(last.conj() * matmul(inner(basis.rest, basis.rest), last), axis=0)
-        residuals, width = jnp.sqrt(jnp.abs(squares)), jnp.maximum(width, state.width)
-        excess = jnp.max(residuals[: problem.k] / self._allowed(problem, values, width))
-        excess = jnp.where(self._is_sound(filled, turns), excess, jnp.nan)
-        return state._replace(
-            values=values, turns=turns, residuals=residuals, width=width, excess=excess
-        )
-
-    def _advance(self, problem: Problem, state: State) -> State:
-        basis, filled, steps, full = self._grown(problem, state)
-        tested = self._tested(problem, state, basis, filled)
-        excess = tested.excess
-        # Convergence speeds up as it goes, so aim at little more than half of the way.
-        rate = 1.6 * jnp.log(state.excess / excess) / steps.astype(excess.dtype)
-        needed = jnp.where(rate > 0, jnp.minimum(jnp.log(excess) / rate, self.size), self.size)
-        needed = jnp.maximum(jnp.where(excess > 1, jnp.ceil(needed), 0), self.stride)
-        return tested._replace(
-            basis=basis,
-            filled=filled,
-            steps=batch_max(needed.astype(jnp.int32)),
-            total=state.total + steps,
-            cycle=state.cycle + full,
-        )
-
-    def _allowed(self, problem: Problem, values: Array, width: Array) -> Array:
-        noise = problem.flat_rounding().eps * jnp.maximum(jnp.abs(values[0]), jnp.abs(values[-1]))
-        share = _NARROW_SHARES.get(self.block, _TOL_SHARE)
-        allowed = share * (problem.tolerances(values[: problem.k], width) + noise / FLOOR)
-        return jnp.maximum(allowed, jnp.finfo(values.dtype).tiny)
-
-    def _pairs(self, problem: Problem, state: State) -> Pairs:
-        k, sides = problem.k, len(problem.lengths)
-        factors = zip(state.basis.rows, state.turns, strict=True)
-        vectors = tuple(from_rows(rows, turn[:, :k]) for rows, turn in factors)
-        values, residuals, met = state.values[:k], state.residuals[:k], state.excess <= 1
-        norm = jnp.max(jnp.abs(state.values))
-        rounding = problem.flat_rounding()._replace(level=norm, norm=norm)
-        allowed = problem.tolerances(values, state.width) + FLOOR * rounding.eps * norm
-        complete = ~may_lack_values(problem, state.values, allowed, self.block)
-        if self.checked:
-            ritz = Ritz(values, vectors, problem.images(vectors)).sharpened()
-            ritz = ritz.take(jnp.argsort(-problem.merit(ritz.values, rounding.eps * norm)))
-            values, vectors = ritz[:2]
-            rounding = problem.refined(rounding._replace(level=0 * norm), values, vectors, values)
-            rounding = rounding._replace(level=jnp.where(rounding.measured, rounding.level, norm))
-            tolerances = problem.tolerances(values, state.width)
-            met = jnp.all(
-                rounding.excess(ritz.residuals, vectors, tolerances, ONE_CHECK_FLOOR) <= 1
-            )
-            met, residuals = met & ~jnp.isnan(state.excess), ritz.residual_norms
-        pairs = Pairs(
-            values,
-            vectors,
-            residuals,
-            problem.errors(rounding, values, vectors),
-            following=state.values[k],
-            width=state.width,
-            rounding=rounding,
-            converged=met & complete,
-            leading=jnp.full(k, met & complete),
-            matvecs=sides * (state.total * self.block + k * self.checked),
-            cycles=state.cycle,
-        )
-        if not self.audited:
-            return pairs
-        margin, needed = allowed[-1] + FLOOR * pairs.errors[-1], met & ~complete
-        cleared, _, matvecs = audit(problem, pairs, margin, needed, problem.settings.seed(6))
-        return pairs._replace(converged=met & cleared, matvecs=pairs.matvecs + matvecs)
+class Estimates(NamedTuple):
+    values: Array  # more than k
+    vectors: Array
+    highest: Array
+    lowest: Array
+    converged: Array  # by the recurrence
+    matvecs: Array
+    restarts: Array
 
 
-def _by_recurrence(rows: Array, position: Array, image: Array) -> tuple[Array, Array, Array]:
-    """Qᴴ image, the rest of it, and whether that is clear of Q.
+def expand(product: Product, seed: Array, krylov: Krylov, usable: ArrayLike = True) -> Krylov:
+    """One Lanczos step, with full reorthogonalisation."""
+    basis, projected, remainder, filled, retry = krylov
+    one_pass = partial(reorthogonalize, seed, partial(outside_rows, in_use(basis, filled)))
+    if retry is None:
+        block, added = until_smooth(one_pass, remainder), xp.bool_(True)
+    else:  # the host would wait at a test, so a rough block adds nothing, and is taken again
+        retry = one_pass(retry._replace(block=select(retry.again, retry.block, remainder)))
+        retry = retry._replace(again=batch_max(retry.again & usable))
+        block, added = xp.where(retry.again, 0, retry.block), ~retry.again
+    image, basis = product(block), set_rows(basis, filled, block.T)
+    grown = in_use(basis, filled + block.shape[1])
+    column = along_rows(grown, image)
+    remainder = select(added, image - from_rows(grown, column), remainder)
+    projected = set_rows(projected, filled, adjoint(column))
+    return Krylov(basis, projected, remainder, filled + added * xp.int32(block.shape[1]), retry)
 
-    Most of an image lies along the last two blocks. Once that is gone, the projection on the whole
-    basis cancels little, and so need not be repeated.
+
+def steps_needed(before: Array, ratio: Array, taken: ArrayLike, least: int, most: int) -> Array:
+    """For a residual ratio to reach 1. Convergence speeds up, so aim at just over half the way."""
+    rate = 1.6 * xp.log(before / ratio) / xp.asarray(taken, ratio.dtype)
+    needed = xp.where(rate > 0, xp.minimum(xp.ceil(xp.log(ratio) / rate), most), most)
+    return batch_max(xp.maximum(xp.where(ratio > 1, needed, 0), least).astype(xp.int32))
+
+
+def krylov_space(problem: Problem, block: int, size: int) -> Krylov:
+    """A full basis from a random block, with no test and no restart."""
+    seed, product = problem.settings.seed(4), problem.prepared().hermitian_form
+    first = Krylov.starting(random_block(seed, (problem.lengths[0], block), problem.dtype), size)
+    steps = size // block
+    return loop(steps, lambda i, x: expand(product, fold(seed, i), x), first._replace(retry=None))
+
+
+def lanczos(
+    problem: Problem,
+    product: Product,
+    sizes: Sizes,
+    start: Array | None,
+    max_restarts: Array,
+    unfiltered: Callable[[Array], tuple[Array, ArrayLike]] = lambda values: (values, 1.0),
+) -> Estimates:
+    """The k pairs that `problem` wants, from the Hermitian map `product`.
+
+    If that is a filter, its values are `unfiltered` to the problem's, with a scale for residuals.
     """
-    width = image.shape[1]
-    first = jnp.maximum(position - width, 0)
-    last_two = lax.dynamic_slice_in_dim(rows, first, 2 * width)
-    near = along_rows(last_two, image)
-    image -= from_rows(last_two, near)
-    far = along_rows(rows, image)
-    rest = image - from_rows(rows, far)
-    column = far + lax.dynamic_update_slice_in_dim(jnp.zeros_like(far), near, first, 0)
-    return column, rest, jnp.all(column_dots(far, far) < column_dots(rest, rest))
+    (block, keep, size), k, n, real = sizes, problem.k, problem.lengths[0], problem.shift.dtype
+    seed, eps = problem.settings.seed(4), problem.flat_rounding().eps
+
+    def restart(state: _State, krylov: Krylov) -> Krylov:
+        kept = from_rows(
+            in_use(krylov.basis, krylov.filled), in_use(state.coefficients, krylov.filled)
+        )
+        basis = xp.concatenate([kept.T, xp.zeros((size - keep, n), kept.dtype)])
+        projected = xp.diag(xp.pad(state.values, (0, size - keep))).astype(kept.dtype)
+        return krylov._replace(basis=basis, projected=projected, filled=xp.int32(keep))
+
+    def cycle(state: _State) -> _State:
+        is_full = state.krylov.filled >= (size if on_cpu() else keep)
+        # A loop of no or one pass, since a branch would copy the basis.
+        krylov = loop(is_full.astype(xp.int32), lambda _, x: restart(state, x), state.krylov)
+        steps: Any = (size - keep) // block
+        steps = xp.minimum(state.steps, (size - krylov.filled) // block) if on_cpu() else steps
+
+        def step(index: Array, krylov: Krylov) -> Krylov:
+            return expand(product, fold(seed, state.total_steps + index), krylov, problem.usable)
+
+        krylov = loop(steps, step, krylov)
+        used = xp.arange(size) < krylov.filled
+        own_values, vectors = partial_eigh(krylov.hermitian, used)
+        values = unfiltered(own_values)[0]
+        ends = (xp.where(used, x, -xp.inf)[:, None] for x in (values, -values))
+        extremes = xp.maximum(state.extremes, xp.concatenate(reduce_columns(maxima=list(ends))))
+        best = xp.argsort(xp.where(used, -problem.priority(values), xp.inf), stable=True)[:keep]
+        own_values, coefficients = own_values[best], vectors[:, best]
+        values, scales = unfiltered(own_values[:k])
+
+        last = get_rows(coefficients, xp.maximum(krylov.filled - block, 0), block)[:, :k]
+        images = matmul(inner(krylov.remainder, krylov.remainder), last)
+        residuals = xp.sqrt(xp.abs(reduce_columns([(last.conj() * images).real])[0]))
+        noise = eps / 4 * xp.maximum(extremes[0], extremes[1]) + xp.finfo(real).tiny
+        allowed = scales * (problem.tolerances(values, extremes[0] + extremes[1]) + noise)
+        ratio = largest(residuals / allowed) / _NARROW_SHARES.get(block, _TOL_SHARE)
+        ratio = xp.where(krylov.filled < keep, xp.inf, ratio)
+
+        matvecs = state.matvecs + (problem.usable & (state.ratio > 1)) * xp.int32(block) * steps
+        total, restarts = state.total_steps + steps, state.restarts + is_full
+        # A test takes about as long as a step for every so many vectors.
+        steps = steps_needed(state.ratio, ratio, steps, 1 + size // (6 * block), size)
+        return _State(
+            krylov, own_values, coefficients, extremes, ratio, matvecs, steps, total, restarts
+        )
+
+    def unfinished(state: _State) -> Array:
+        has_room = state.krylov.filled < (size if on_cpu() else keep)
+        may_go_on = has_room | (state.restarts < max_restarts)
+        return problem.usable & (state.ratio > 1) & may_go_on & (state.total_steps <= max_steps)
+
+    max_steps = (xp.minimum(max_restarts, 2**20) + 4) * size
+    start = xp.zeros((n, 0), problem.dtype) if start is None else start
+    first = _State(
+        Krylov.starting(fill_block(start, block, seed), size),
+        values=xp.zeros(keep, real),
+        coefficients=xp.zeros((size, keep), problem.dtype),
+        extremes=xp.full(2, -xp.inf, real),
+        ratio=1 / (problem.settings.tol + eps),
+        steps=xp.int32(keep // block + 2 * (start.shape[1] == 0)),
+        matvecs=xp.int32(0),
+        total_steps=xp.int32(0),
+        restarts=xp.int32(1),
+    )
+    end = repeat(unfinished, cycle, first)
+    vectors = from_rows(end.krylov.basis, end.coefficients[:, :k])
+    return Estimates(
+        unfiltered(end.values)[0],
+        vectors,
+        end.extremes[0],
+        -end.extremes[1],
+        end.ratio <= 1,
+        end.matvecs,
+        end.restarts,
+    )

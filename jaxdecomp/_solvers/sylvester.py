@@ -10,17 +10,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdecomp._jax.control import repeat, select, when
-from jaxdecomp._kernels.bicgstab import bicgstab
-from jaxdecomp._kernels.general import inverse, solved
-from jaxdecomp._kernels.products import adjoint, matmul, project_out
-from jaxdecomp._kernels.random import fold, random_block
-from jaxdecomp._kernels.scaling import power_of_two
+from jaxdecomp._backend import repeat, select, when
+from jaxdecomp._linalg.bicgstab import bicgstab
+from jaxdecomp._linalg.general import inverse, solved
+from jaxdecomp._linalg.products import adjoint, matmul, project_out
+from jaxdecomp._linalg.random import fold, random_block
+from jaxdecomp._linalg.scaling import power_of_two
 from jaxdecomp._operators.views import widened
 from jaxdecomp._problems.base import Pairs
 from jaxdecomp._problems.general import General
 from jaxdecomp._rounding import CROWDED, MAX_FLOOR
-from jaxdecomp._solvers.base import Solver
+from jaxdecomp._solvers.direct_eig import DirectEig
+from jaxdecomp._solvers.plan_eig import Stages
 from jaxdecomp._subspace.oblique import independent_pairs
 
 _MAX_PASSES = 6
@@ -28,7 +29,7 @@ _DOUBTFUL = 1e-3
 
 
 def solve_sylvester(
-    solver: Solver, problem: General, pairs: Pairs, core: Array, rhs: Array, adjoined: bool
+    stages: Stages, problem: General, pairs: Pairs, core: Array, rhs: Array, adjoined: bool
 ) -> Array:
     """With `adjoined`, for Aᴴ and Tᴴ. It is NaN where it fails and has no fallback."""
     basis, norm, eps = pairs.vectors[1], problem.norm(pairs), problem.flat_rounding().eps
@@ -37,6 +38,7 @@ def solve_sylvester(
         power_of_two(jnp.max(jnp.abs(rhs))),
     )
     core, rhs = adjoint(core) if adjoined else core, rhs / unit
+    may_decompose = isinstance(stages[-1], DirectEig)
     values, turn = independent_pairs(core)
     back, length = inverse(turn), jnp.linalg.norm(rhs)
 
@@ -81,7 +83,7 @@ def solve_sylvester(
                 fold(problem.settings.seed(7), passes), (len(block), len(values)), block.dtype
             ),
         )
-        steps = min(200 + len(block), 2500) if solver.direct is None else 50 + len(block) // 4
+        steps = min(200 + len(block), 2500) if not may_decompose else 50 + len(block) // 4
         tol = jnp.maximum(problem.settings.tol / 2, MAX_FLOOR * eps)
         return bicgstab(lambda x: x * values - outside(x), block, shadow, tol, steps)
 
@@ -102,7 +104,7 @@ def solve_sylvester(
             # At a tie across the cut, the mean from both sides has nothing along the tie.
             x, step = at(0 * value), (eps**0.5 * norm).astype(value.dtype)
             gap = jnp.minimum(
-                *(jnp.abs(value - x) for x in (pairs.following, pairs.following.conj()))
+                *(jnp.abs(value - x) for x in (pairs.next_value, pairs.next_value.conj()))
             )
             is_tied = (
                 gap
@@ -130,11 +132,11 @@ def solve_sylvester(
             x,
         )
 
-    if solver.expected == solver.direct:
+    if isinstance(stages[0], DirectEig):
         return decomposed() * unit
     x, excess = corrected(by_products)
     failed = ~(excess <= MAX_FLOOR / 4)
-    if solver.direct is None:
+    if not may_decompose:
         return jnp.where(failed, jnp.nan, x) * unit
     with jax.named_scope("fallback"):
         return when(failed & problem.usable & pairs.converged, decomposed, x) * unit

@@ -12,8 +12,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxdecomp._kernels.products import column_maxima, column_sums, reduce_columns
-from jaxdecomp._kernels.scaling import epsilon
+from jaxdecomp._linalg.products import column_maxima, column_sums, reduce_columns
+from jaxdecomp._linalg.scaling import epsilon
 from jaxdecomp._rounding import NULL, TIED, default_tol
 
 # The angle, in eps, by which vectors are mixed. A dense decomposition may err by as much.
@@ -128,6 +128,7 @@ def chained(values: Array, *widths: Array) -> tuple[Array, ...]:
 
 
 def has_near_ties(values: Array, errors: Array) -> Array:
-    """Whether a value is so near the next, or zero, that a plain derivative would lose digits."""
+    """Whether a value is zero, or so near the next that a plain derivative would lose digits."""
     near = epsilon(values.dtype) ** 0.5 * Clusters.alone(values, errors).largest + NULL * errors
-    return column_maxima(jnp.minimum(jnp.abs(jnp.diff(values, append=0)), jnp.abs(values)) <= near)
+    is_near = jnp.abs(jnp.diff(values, append=jnp.inf)) <= near
+    return column_maxima(is_near | (jnp.abs(values) <= NULL * errors))

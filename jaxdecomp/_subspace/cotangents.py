@@ -19,8 +19,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdecomp._kernels.products import adjoint, inner, matmul, reduce_columns, skew_part, squared
-from jaxdecomp._kernels.scaling import epsilon, power_of_two, reciprocal
+from jaxdecomp._linalg.products import adjoint, inner, matmul, reduce_columns, skew_part, squared
+from jaxdecomp._linalg.scaling import epsilon, power_of_two, reciprocal
 from jaxdecomp._rounding import Sides
 from jaxdecomp._subspace.clusters import Clusters
 

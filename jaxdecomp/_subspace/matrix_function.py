@@ -17,18 +17,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdecomp._jax.control import stored
+from jaxdecomp._backend import constant, on_host, stored, xp
 from jaxdecomp._jax.rules import Along, second_order, unchanged, vanishing, with_tangent
-from jaxdecomp._kernels.diagonal import scaled
-from jaxdecomp._kernels.products import (
+from jaxdecomp._linalg.diagonal import scaled
+from jaxdecomp._linalg.products import (
     adjoint,
     column_maxima,
     column_sums,
     hermitian_part,
+    largest,
     matmul,
     real_diagonal,
 )
-from jaxdecomp._kernels.scaling import epsilon, power_of_two, reciprocal
+from jaxdecomp._linalg.scaling import epsilon, power_of_two, reciprocal
 from jaxdecomp._rounding import CROWDED, NULL, Sides
 
 Function = Callable[[Array], Array]
@@ -44,9 +45,9 @@ class Curve(NamedTuple):
 
     @classmethod
     def of(cls, f: Function, core: Array, errors: Array) -> "Curve":
-        values, errors = lax.stop_gradient((real_diagonal(core), errors))
-        scale = power_of_two(column_maxima(jnp.abs(values)))
-        points = jnp.where(jnp.abs(values) <= NULL * errors, 0, values)
+        values, errors = constant((real_diagonal(core), errors))
+        scale = power_of_two(largest(xp.abs(values)))
+        points = xp.where(xp.abs(values) <= NULL * errors, 0, values)
         return cls(f, points / scale, errors / scale, scale)
 
     def heights(self, x: Array) -> Array:
@@ -201,6 +202,8 @@ def _on_diagonal(curve: Curve, f: Function, x: Array) -> Array:
 
 def hermitian_function(curve: Curve, core: Array) -> Array:
     """f(T) for a Hermitian core."""
+    if on_host():
+        return xp.diag(curve.heights(curve.points))
 
     def beyond_linear(curve: Curve, offset: Array) -> Array:
         x, e = _split(curve, offset)
@@ -221,6 +224,8 @@ def _two_sided_linear(f: Function, curve: Curve, e: Array, parity: int) -> Array
 
 def _singular_function(curve: Curve, core: Array) -> Array:
     """X f(σ) Yᴴ for a core S = X diag(σ) Yᴴ: a corner of f([[0, S], [Sᴴ, 0]]), with f made odd."""
+    if on_host():
+        return hermitian_function(curve, core)
 
     def beyond_linear(curve: Curve, offset: Array) -> Array:
         (x, e), k = _split(curve, offset), len(offset)
@@ -265,6 +270,6 @@ def two_sided_product(curve: Curve | None, bases: Sides, core: Array, spill: Arr
         return two_sided_product(curve, bases, core.T, spill).T
     middle = core if curve is None else _singular_function(curve, core)
     long_factor = scaled(left.astype(middle.dtype), middle)
-    if spill is not None:
+    if spill is not None and not on_host():
         long_factor += vanishing(spill) if curve is None else _spill_term(curve, core, spill)
     return matmul(long_factor, adjoint(right).astype(middle.dtype))

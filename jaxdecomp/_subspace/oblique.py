@@ -8,12 +8,12 @@ F is zero between values that are not resolved, whose vectors have no derivative
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdecomp._jax.control import when
+from jaxdecomp._backend import when
 from jaxdecomp._jax.rules import Along, of_inverse, unchanged, with_tangent
-from jaxdecomp._kernels.general import full_eig, inverse
-from jaxdecomp._kernels.products import column_norms, matmul
-from jaxdecomp._kernels.random import random_block
-from jaxdecomp._kernels.scaling import epsilon, reciprocal
+from jaxdecomp._linalg.general import full_eig, inverse
+from jaxdecomp._linalg.products import column_norms, matmul
+from jaxdecomp._linalg.random import random_block
+from jaxdecomp._linalg.scaling import epsilon, reciprocal
 from jaxdecomp._rounding import CROWDED, FLOOR
 
 Eigen = tuple[Array, Array]  # values and vectors

@@ -1,9 +1,9 @@
 """The rule that fixes the sign, or the phase, of each vector."""
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxdecomp._kernels.products import column_maxima, column_norms, column_sums
+from jaxdecomp._backend import constant, xp
+from jaxdecomp._linalg.products import column_maxima, column_norms, column_sums, reduce_columns
 
 # Entries this close to the largest count as tied, so that solver error cannot pick another.
 _NEARLY = 1 - 2**-12
@@ -16,14 +16,14 @@ def phases(vectors: Array, reference: Array | None) -> Array:
 
     A column with a usable `reference` (of unit norm) gets a positive overlap with that instead.
     """
-    size = jnp.abs(lax.stop_gradient(vectors))
-    row = lax.broadcasted_iota(jnp.int32, vectors.shape, 0)
-    large = size >= _NEARLY * column_maxima(size)
-    first = -column_maxima(jnp.where(large, -row, -len(vectors)))
-    anchor = column_sums(jnp.where(row == first, vectors, 0))
+    size = xp.abs(constant(vectors))
+    # Places count from the end, so that the first large entry has the highest.
+    places = xp.arange(len(vectors), 0, -1, dtype=xp.int32)[:, None]
+    large = size >= _NEARLY * reduce_columns(maxima=[size])[0]
+    anchor = column_sums(xp.where(places == column_maxima(large * places), vectors, 0))
     if reference is not None:
-        overlap = jnp.sum(reference.conj() * vectors, axis=0)
-        anchor = jnp.where(jnp.abs(overlap) > _MIN_OVERLAP * column_norms(size), overlap, anchor)
-    if jnp.iscomplexobj(vectors):
-        return anchor.conj() / jnp.abs(anchor).astype(anchor.dtype)
-    return jnp.where(anchor < 0, -1, 1).astype(anchor.dtype)
+        overlap = xp.sum(reference.conj() * vectors, axis=0)
+        anchor = xp.where(xp.abs(overlap) > _MIN_OVERLAP * column_norms(size), overlap, anchor)
+    if xp.iscomplexobj(vectors):
+        return anchor.conj() / xp.abs(anchor).astype(anchor.dtype)
+    return xp.where(anchor < 0, -1, 1).astype(anchor.dtype)

@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdecomp._jax.control import batch_max
+from jaxdecomp._backend import batch_max
 from jaxdecomp._jax.rules import Along, latent, unchanged, vanishing, vanishing_times, with_tangent
-from jaxdecomp._kernels.diagonal import turned
-from jaxdecomp._kernels.products import (
+from jaxdecomp._linalg.diagonal import turned
+from jaxdecomp._linalg.products import (
     adjoint,
     column_norms,
     hermitian_part,
@@ -23,7 +23,7 @@ from jaxdecomp._kernels.products import (
     real_diagonal,
     skew_part,
 )
-from jaxdecomp._kernels.scaling import epsilon, reciprocal
+from jaxdecomp._linalg.scaling import epsilon, reciprocal
 from jaxdecomp._rounding import Sides
 from jaxdecomp._subspace.clusters import Clusters, Resolution, has_near_ties
 from jaxdecomp._subspace.cotangents import MAX_ERROR, pairs_cotangent, values_cotangent

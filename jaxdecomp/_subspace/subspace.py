@@ -7,10 +7,11 @@ in value but full in tangent. Results, `reconstruct` and PCA are all views of th
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 
-from jaxdecomp._kernels.diagonal import turned
+from jaxdecomp._backend import on_host, xp
+from jaxdecomp._linalg.diagonal import turned
+from jaxdecomp._linalg.products import real_diagonal
 from jaxdecomp._rounding import Sides
 from jaxdecomp._subspace.clusters import Resolution
 from jaxdecomp._subspace.signs import phases
@@ -28,8 +29,10 @@ class Subspace(NamedTuple):
 
     def pairs(self, reference: Array | None) -> tuple[Array, Sides]:
         """The single values and vectors, with their signs by the rule or from `reference`."""
-        values, turns, offsets = diagonalize(self.bases, self.core, self.spill, self.resolution)
-        vectors = list(map(jnp.add, map(turned, self.bases, turns), offsets))
+        values, vectors = real_diagonal(self.core), list(self.bases)
+        if not on_host():  # the same, with their derivatives
+            values, turns, offsets = diagonalize(self.bases, self.core, self.spill, self.resolution)
+            vectors = list(map(xp.add, map(turned, self.bases, turns), offsets))
         phase = phases(vectors[0], reference)
         return values * self.scale, tuple(x * phase for x in vectors)
 

@@ -1,0 +1,170 @@
+"""What differs between the two back ends: NumPy on the host, and JAX.
+
+The numerics are written once, over the namespace `xp` and the functions here. On the host they run
+at once, with Python's own loops. Under JAX they are traced. A batched `cond` would then run both
+branches, and a batched `while_loop` copy its state, so predicates are reduced over the batch.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+from jax.typing import ArrayLike
+
+from jaxdecomp._jax.platform import on_cpu
+
+Tree = TypeVar("Tree")
+
+_host = ContextVar("host", default=False)
+on_host = _host.get
+
+
+@contextlib.contextmanager
+def using_numpy(enabled: bool = True) -> Iterator[None]:
+    """NumPy warns where JAX just gives NaN or Inf. Callers test for those themselves."""
+    token = _host.set(enabled)
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        _host.reset(token)
+
+
+class _Namespace:
+    def __getattribute__(self, name: str) -> Any:
+        return getattr(np if on_host() else jnp, name)
+
+
+if TYPE_CHECKING:
+    import jax.numpy as xp
+else:
+    xp = _Namespace()
+
+
+def constant(tree: Tree) -> Tree:
+    """`tree`, with no derivative."""
+    return tree if on_host() else lax.stop_gradient(tree)
+
+
+def barrier(tree: Tree) -> Tree:
+    """`tree`, which XLA may not rearrange with what follows."""
+    return tree if on_host() else lax.optimization_barrier(tree)
+
+
+# Control flow.
+
+
+@custom_vmap
+def _batch_max(scalar: Array) -> Array:
+    return scalar
+
+
+@_batch_max.def_vmap
+def _reduce_batch(size: int, batched: list[bool], scalars: Array) -> tuple[Array, bool]:
+    lowest = False if scalars.dtype == bool else jnp.iinfo(scalars.dtype).min
+    return _batch_max(jnp.max(scalars, initial=lowest)), False
+
+
+def batch_max(scalar: Array) -> Array:
+    """The largest value of `scalar` over every enclosing `vmap`; for a boolean, whether any."""
+    return scalar if on_host() else _batch_max(scalar)
+
+
+def select(condition: Array, if_true: Tree, if_false: Tree) -> Tree:
+    """One of two trees, for each batch member."""
+    if on_host() and not np.ndim(condition):
+        return if_true if condition else if_false
+    return jax.tree.map(lambda a, b: xp.where(condition, a, b), if_true, if_false)
+
+
+def branch(condition: Array, if_any: Callable[[], Tree], if_none: Callable[[], Tree]) -> Tree:
+    """One of two computations, for the whole batch."""
+    if on_host():
+        return if_any() if condition else if_none()
+    return lax.cond(_batch_max(condition), if_any, if_none)
+
+
+def when(condition: Array, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
+    """`compute() if condition else otherwise`; skipped unless some batch member needs it."""
+    if on_host():
+        return compute() if condition else otherwise
+    # `otherwise` stays out of the branch, so that XLA can still drop the parts that go unused.
+    found = branch(condition, compute, lambda: jax.tree.map(jnp.zeros_like, otherwise))
+    return select(condition, found, otherwise)
+
+
+def repeat(needed: Callable[[Tree], Array], step: Callable[[Tree], Tree], state: Tree) -> Tree:
+    """`step`, again and again while some batch member needs it. The others take it too."""
+    if not on_host():
+        return lax.while_loop(lambda state: _batch_max(needed(state)), step, state)
+    while needed(state):
+        state = step(state)
+    return state
+
+
+def loop(count: Any, step: Callable[[Any, Tree], Tree], state: Tree) -> Tree:
+    """`step(index, state)`, `count` times."""
+    if not on_host():
+        return lax.fori_loop(
+            np.int32(0), np.int32(count) if type(count) is int else count, step, state
+        )
+    for index in range(count):
+        state = step(np.int32(index), state)
+    return state
+
+
+def mapped(function: Callable[..., Any], sequential: bool = False) -> Callable[..., Any]:
+    """`function` over the leading axis of its arguments. If `sequential`, in one call's memory."""
+    if not on_host():
+        again = jax.checkpoint(lambda x: function(*x))
+        return (lambda *xs: lax.map(again, xs)) if sequential else jax.vmap(function)
+
+    def in_turn(*arguments: Any) -> Any:
+        count = len(jax.tree.leaves(arguments)[0])
+        found = [function(*jax.tree.map(lambda x, i=i: x[i], arguments)) for i in range(count)]
+        return jax.tree.map(lambda *members: np.stack(members), *found)
+
+    return in_turn
+
+
+def stored(compute: Callable[[], Tree]) -> Tree:
+    """`compute()`, written to memory. XLA would fuse it into each use, and repeat it there.
+
+    On a CPU no barrier stops that, but a branch does. Elsewhere a branch would stall the host.
+    """
+    if on_host() or not on_cpu():
+        return compute()
+    compute = jax.jit(compute, inline=True)  # one trace serves for both branches
+
+    def never() -> Tree:
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(compute))
+
+    return lax.cond(lax.optimization_barrier(jnp.bool_(True)), compute, never)
+
+
+# Arrays with rows in use, and rows of zeros after them.
+
+
+def set_rows(rows: Array, start: Any, new: Array) -> Array:
+    """`rows`, with `new` from row `start` on. The host overwrites them in place."""
+    if not on_host():
+        return lax.dynamic_update_slice_in_dim(rows, new, start, 0, allow_negative_indices=False)
+    rows[start : start + len(new), : new.shape[1]] = new
+    return rows
+
+
+def get_rows(rows: Array, start: Any, count: int, axis: int = 0) -> Array:
+    if not on_host():
+        return lax.dynamic_slice_in_dim(rows, start, count, axis, allow_negative_indices=False)
+    return rows[(slice(None),) * axis + (slice(start, start + count),)]
+
+
+def in_use(rows: Array, count: ArrayLike) -> Array:
+    """The first `count` rows. Only the host can leave the others out."""
+    return rows[:count] if on_host() else rows

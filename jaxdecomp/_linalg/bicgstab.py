@@ -1,0 +1,67 @@
+"""BiCGstab(2), on each column of a block (Sleijpen and Fokkema, 1993).
+
+Its recurrences are short, and unlike those of BiCGstab they do not stall on complex spectra.
+"""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxdecomp._backend import repeat, select
+from jaxdecomp._linalg.products import column_dots, column_sums
+from jaxdecomp._linalg.scaling import column_scales, reciprocal
+
+
+def _dots(a: Array, b: Array) -> Array:
+    return column_sums(a.conj() * b)
+
+
+def bicgstab(
+    apply: Callable[[Array], Array], rhs: Array, shadow: Array, tol: ArrayLike, max_steps: int
+) -> Array:
+    """The x with the least residual that it met. Each step takes four products."""
+    size = column_scales(rhs)
+    rhs = rhs / size
+    target = jnp.square(tol) * column_dots(rhs, rhs)
+    State = tuple[tuple[Array, ...], tuple[Array, Array], Array]
+
+    def step(state: State) -> State:
+        (x, r0, u0, rho, alpha, omega), best, steps = state
+        first = _dots(shadow, r0)
+        u0 = r0 + alpha * first * reciprocal(omega * rho) * u0
+        u1 = apply(u0)
+        alpha = first * reciprocal(_dots(shadow, u1))
+        x, r0 = x + alpha * u0, r0 - alpha * u1
+        r1 = apply(r0)
+        rho = _dots(shadow, r1)
+        beta = alpha * rho * reciprocal(first)
+        u0, u1 = r0 - beta * u0, r1 - beta * u1
+        u2 = apply(u1)
+        alpha = rho * reciprocal(_dots(shadow, u2))
+        x, r0, r1 = x + alpha * u0, r0 - alpha * u1, r1 - alpha * u2
+        r2 = apply(r1)
+
+        # The quadratic that leaves the least residual.
+        weight = reciprocal(column_dots(r1, r1))
+        lean = _dots(r1, r2) * weight
+        r2 = r2 - lean * r1
+        omega, along = _dots(r2, r0) * reciprocal(column_dots(r2, r2)), _dots(r1, r0) * weight
+        gamma = along - omega * lean
+        x, u0 = x + gamma * r0 + omega * r1, u0 - gamma * u1 - omega * u2
+        r0 = r0 - along * r1 - omega * r2
+        squares = column_dots(r0, r0)
+        return (
+            (x, r0, u0, rho, alpha, omega),
+            select(squares < best[1], (x, squares), best),
+            steps + 1,
+        )
+
+    zero, one = jnp.zeros_like(rhs), jnp.ones_like(size)
+    start: State = (zero, rhs, zero, one, 0 * one, one), (zero, column_dots(rhs, rhs)), jnp.int32(0)
+
+    def unfinished(state: State) -> Array:
+        return jnp.any((state[1][1] > target) & jnp.isfinite(state[0][3])) & (state[2] < max_steps)
+
+    return repeat(unfinished, step, start)[1][0] * size

@@ -1,0 +1,255 @@
+"""All pairs of an array, with the small ones as accurate as the entries allow.
+
+A library errs by eps·‖A‖ everywhere, which swamps the small values of a graded matrix. But with its
+vectors, T = Uᴴ A V is accurate entry by entry: rounding changes Tᵢⱼ by about eps·(|U|ᵀ |A| |V|)ᵢⱼ.
+So one loop is the error bound, the test and the repair. Where a coupling Tᵢⱼ is above its bound,
+
+    V ← V (I + E),    Eᵢⱼ = (T − Vᴴ B V Λ)ᵢⱼ / (λⱼ − λᵢ)
+
+removes it to first order if the gap allows. Values with stronger couplings are decomposed again, at
+their own scale. See Ogita and Aishima, "Iterative refinement for symmetric eigenvalue
+decomposition" (2018), and its second part (2019) for clusters.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jax import Array
+
+from jaxdecomp._backend import branch, on_host, repeat, select, xp
+from jaxdecomp._jax.platform import on_cpu
+from jaxdecomp._linalg.full import full_eigh, inverse_cholesky, is_rotated, partial_eigh
+from jaxdecomp._linalg.orthonormal import orthonormalize
+from jaxdecomp._linalg.products import (
+    adjoint,
+    column_maxima,
+    column_sums,
+    everywhere,
+    fused_matmul,
+    hermitian_part,
+    inner,
+    largest,
+    matmul,
+    reduce_columns,
+)
+from jaxdecomp._linalg.scaling import epsilon, reciprocal
+from jaxdecomp._linalg.svd import MAX_ROTATED, full_svd, suits_library
+
+_MAX_PASSES = 20
+# From this pass on, values that are rounding error need not be in order among finer ones.
+_LENIENT_PASS = 5
+# A coupling is weak below this share of its gap.
+_WEAK = 0.02
+# Rows are graded if their sizes differ by more than this factor.
+_GRADED = 32
+# The rounding error that a column of T may have, in units of its bounds.
+_FLOOR = 20
+
+
+class Decomposition(NamedTuple):
+    """Its values descend, but for any that refinement has moved."""
+
+    values: Array
+    vectors: tuple[Array, ...]  # (V,) or (V, U)
+    sizes: Array  # the part of ‖A‖ that each pair feels, |u|ᵀ |A| |v|
+    rough: Array  # whether it needs refining, or at the end, whether that failed
+    passes: Array
+
+
+def direct_floor(length: int) -> float:
+    """The backward error of a direct method, in eps."""
+    return 4 * (8 + length**0.5)
+
+
+def dense_eigh(
+    a: Array, b: Array | None, tol: Array, eps: Array | float, usable: Array | None
+) -> Decomposition:
+    """A V = B V Λ, with Vᴴ B V = I, for Hermitian arrays whose entries were rounded to `eps`.
+
+    No work is spent on refining unless the input is `usable`, and none is traced if that is `None`.
+    """
+    rows = column_maxima(xp.abs(a))
+    if b is None:
+        values, vectors = full_eigh(a)
+        first, finest, _ = _start(a, rows, values, (vectors,), is_rotated(a), tol, eps)
+    else:
+        whitener = inverse_cholesky(b)
+        values, vectors = full_eigh(inner(whitener, matmul(a, whitener)))
+        first, finest, _ = _start(a, rows, values, (matmul(whitener, vectors),), None, tol, eps)
+    norm = xp.maximum(xp.abs(values[0]), xp.abs(values[-1]))
+
+    def one_pass(state: Decomposition) -> Decomposition:
+        (v,), magnitudes = state.vectors, xp.abs(state.vectors[0])
+        projected = hermitian_part(inner(v, matmul(a, v)))
+        overlap = hermitian_part(inner(v, v if b is None else matmul(b, v)))
+        bounds, spread = inner(magnitudes, matmul(xp.abs(a), magnitudes)), xp.ones((), norm.dtype)
+        if b is None:
+            bounds = xp.minimum(bounds, norm)
+        else:
+            spread = xp.maximum(inner(magnitudes, matmul(xp.abs(b), magnitudes)), 1)
+        values, lengths, sizes, spreads = _diagonals(projected, overlap, bounds, spread)
+        values, sizes = values / lengths, sizes + finest
+        if b is not None:
+            sizes += xp.abs(values) * spreads
+        test = _Test(values, sizes, projected, bounds, overlap, spread)
+
+        def redecomposed(basis: Array, active: Array, level: Array) -> Array:
+            return partial_eigh(inner(basis, matmul(projected, basis)) / level, active)[1]
+
+        coupling = projected - overlap * values
+        v, rough = test.improved(v, coupling, redecomposed, tol, state.passes)
+        return Decomposition(values, (v,), sizes, rough, state.passes + 1)
+
+    return _refined(one_pass, first, usable)
+
+
+def dense_svd(a: Array, tol: Array, eps: Array | float, usable: Array | None) -> Decomposition:
+    """A V = U S for an array that is not wide.
+
+    Each pass takes U from the QR factors of A V, so that T is triangular. The start may then be as
+    rough as the eigenvectors of Aᴴ A.
+    """
+    if suits_library(*a.shape):
+        left, values, right, rotated = full_svd(a)
+    else:
+        squares, right = full_eigh(inner(a, a))
+        left, values, rotated = xp.zeros_like(a), xp.sqrt(xp.abs(squares)), None
+    rows = xp.concatenate([column_maxima(xp.abs(x)) for x in (a, a.T)])
+    (first, finest, is_graded), norm = (
+        _start(a, rows, values, (right, left), rotated, tol, eps),
+        values[0],
+    )
+
+    def one_pass(state: Decomposition) -> Decomposition:
+        v, image = state.vectors[0], matmul(a, state.vectors[0])
+        u = orthonormalize(image, xp.uint32(0))
+        projected, overlap = xp.triu(inner(u, image)), inner(v, v)
+        bounds = branch(
+            is_graded,
+            lambda: xp.minimum(inner(xp.abs(u), matmul(xp.abs(a), xp.abs(v))), norm),
+            lambda: xp.full(projected.shape, norm),
+        )
+        values, sizes = _diagonals(xp.abs(projected), bounds + finest)
+        # Both sides' couplings count, and that of V is their mean, weighted by the values.
+        both, share = projected + adjoint(projected), values * reciprocal(values + values[:, None])
+        coupling = projected * share.T + (adjoint(projected) - overlap * values) * share
+        bounds = xp.triu(bounds) + xp.triu(bounds, 1).T
+        test = _Test(values, sizes, both, bounds, overlap, xp.ones((), norm.dtype))
+
+        def redecomposed(basis: Array, active: Array, level: Array) -> Array:
+            block = xp.where(active[:, None], matmul(projected, basis) / level, 0)
+            return partial_eigh(inner(block, block), active)[1]
+
+        v, rough = test.improved(v, coupling, redecomposed, tol, state.passes)
+        return Decomposition(values, (v, u), sizes, rough, state.passes + 1)
+
+    return _refined(one_pass, first, usable)
+
+
+def _start(
+    a: Array,
+    rows: Array,
+    values: Array,
+    vectors: tuple[Array, ...],
+    rotated: Array | None,
+    tol: Array,
+    eps: Array | float,
+) -> tuple[Decomposition, Array, Array]:
+    """The library's answer, a least size by which true zeros converge, and whether A is graded.
+
+    LAPACK's answer for A itself needs a test only if its `rows` are graded and a value is small.
+    That of Jacobi rotations needs none. With no word on whether it was `rotated`, it always does.
+    """
+    rows, magnitudes = rows[:, None], xp.abs(values)[:, None]
+    most, least, filled = reduce_columns(maxima=(rows, -rows, xp.where(rows > 0, -rows, -xp.inf)))
+    norm, lowest = reduce_columns(maxima=(magnitudes, -magnitudes))
+    finest = xp.where(most > 0, epsilon(rows.dtype) * filled * (filled / most), 0)[0]
+    is_graded = ((most > -_GRADED * least) & (8 * eps * norm > -tol * lowest))[0]
+    sizes, rough = xp.broadcast_to(norm, values.shape), xp.bool_(True)
+    if rotated is not None:
+        rough = (is_graded | (not on_cpu())) & ~rotated
+        if len(a) <= MAX_ROTATED and not on_host():
+            felt = xp.abs(vectors[-1]) * fused_matmul(xp.abs(a), xp.abs(vectors[0]))
+            sizes = xp.where(is_graded, xp.minimum(column_sums(felt) + finest, norm), norm)
+    return Decomposition(values, vectors, sizes, rough, xp.int32(0)), finest, is_graded
+
+
+def _refined(
+    one_pass: Callable[[Decomposition], Decomposition], first: Decomposition, usable: Array | None
+) -> Decomposition:
+    """A batch member that is done takes the others' passes too, which leave its vectors alone."""
+    if usable is None:
+        return first
+    return repeat(lambda x: usable & x.rough & (x.passes < _MAX_PASSES), one_pass, first)
+
+
+def _diagonals(*matrices: Array) -> tuple[Array, ...]:
+    eye = xp.eye(len(matrices[0]), dtype=bool)
+    return reduce_columns([xp.where(eye, x.real, 0) for x in matrices])
+
+
+class _Test(NamedTuple):
+    """T and Vᴴ B V, with what rounding may do to each entry, in eps."""
+
+    values: Array
+    sizes: Array
+    projected: Array
+    bounds: Array
+    overlap: Array
+    overlap_bounds: Array
+
+    def improved(
+        self,
+        vectors: Array,
+        coupling: Array,
+        redecomposed: Callable[[Array, Array, Array], Array],
+        tol: Array,
+        passes: Array,
+    ) -> tuple[Array, Array]:
+        """The vectors after one step, if they need it, and whether they did."""
+        n, eps, magnitudes = len(self.values), epsilon(self.values.dtype), xp.abs(self.values)
+        eye, floor = xp.eye(n, dtype=bool), direct_floor(n) * eps
+        allowed = self._allowed(tol, passes)
+        ratios = xp.where(eye, 0, xp.abs(self.projected) / allowed)
+        drift = xp.abs(self.overlap - eye) / (floor / 2 * self.overlap_bounds)
+        squares, worst_drift = reduce_columns([ratios**2], [drift])
+        rough = ~everywhere((squares <= 1) & (worst_drift <= 1))
+
+        def corrected() -> Array:
+            gaps = self.values - self.values[:, None]
+            steps = (xp.abs(coupling) + xp.abs(coupling.T)) / xp.abs(2 * gaps)
+            wrong = (n * ratios**2 > 1) & (xp.maximum(squares, squares[:, None]) > 1)
+            # Within a tie, all of Tᵢⱼ may come from the overlap.
+            least = xp.minimum(xp.abs(coupling), xp.abs(coupling.T))
+            strong = wrong & ~(steps < _WEAK) & (2 * n**0.5 * least > allowed)
+            level = largest(xp.where(strong, xp.maximum(magnitudes, xp.abs(self.projected)), 0))
+            active = (magnitudes <= level) & (level > 0)
+            inside = active & active[:, None]
+            # A long step after a coupling that is rounding error would only cost orthogonality.
+            taken = (steps < xp.where(wrong, _WEAK, eps**0.5)) & ~inside
+            step = xp.where(taken, coupling / gaps, (eye - self.overlap) / 2)
+            step += eye + matmul(step, step) / 2
+
+            def rotated() -> Array:
+                places = xp.maximum(xp.cumsum(active, dtype=xp.int32) - 1, 0)
+                rotation = redecomposed(step, active, xp.where(level > 0, level, 1))[:, places]
+                return matmul(step, xp.where(inside, rotation, eye))
+
+            return select(rough, matmul(vectors, branch(level > 0, rotated, lambda: step)), vectors)
+
+        return branch(rough, corrected, lambda: vectors), rough
+
+    def _allowed(self, tol: Array, passes: Array) -> Array:
+        n, eps, magnitudes = len(self.values), epsilon(self.values.dtype), xp.abs(self.values)
+        errors, roots = eps * self.sizes, xp.sqrt(self.sizes)
+        # Values below their error bound cannot be ordered, and may lie among finer ones near zero.
+        blur = largest(xp.where(magnitudes <= 6 * errors, 6 * errors, 0))
+        lenient = passes >= _LENIENT_PASS
+        floor = xp.where(lenient, direct_floor(n), xp.asarray(_FLOOR, errors.dtype)) * eps
+        # The first pass goes by each entry's own bound, which the derivative needs.
+        allowed = floor * xp.maximum(self.bounds, (passes > 0) * roots * roots[:, None])
+        allowed += xp.maximum(tol, direct_floor(n) * eps) * xp.minimum(
+            magnitudes, magnitudes[:, None]
+        )
+        is_blurred = lenient & (xp.maximum(magnitudes, magnitudes[:, None]) <= 4 * blur)
+        return allowed + xp.where(is_blurred, 4 * blur, xp.finfo(errors.dtype).tiny / eps)

@@ -1,0 +1,127 @@
+"""Orthonormalisation by repeated, shifted Cholesky QR (Fukaya and others, 2020).
+
+It needs only products and a small Cholesky factor, so it batches on every device and costs a
+sharded block one small all-reduce per product. It combines columns and never rows, so a row in
+small units keeps its digits.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jax import Array
+
+from jaxdecomp._backend import on_host, repeat, xp
+from jaxdecomp._linalg.full import cholesky, inverse_cholesky
+from jaxdecomp._linalg.products import (
+    everywhere,
+    inner,
+    largest,
+    matmul,
+    reduce_columns,
+    squared,
+    totals,
+)
+from jaxdecomp._linalg.random import fold, random_block
+from jaxdecomp._linalg.scaling import column_scales, epsilon, reciprocal
+
+_MAX_PASSES = 16
+_CLEAN = 1e-6
+
+Project = Callable[[Array], Array]
+
+
+class Attempt(NamedTuple):
+    block: Array
+    rough: Array  # for each column, whether it may depend on those before it
+    again: Array  # whether it needs another pass
+    passes: Array
+
+    @classmethod
+    def of(cls, block: Array) -> "Attempt":
+        return cls(block, xp.zeros(block.shape[1], bool), xp.bool_(True), xp.int32(0))
+
+
+def orthonormalize(block: Array, seed: Array, project: Project | None = None) -> Array:
+    """Orthonormal columns that span `block`, less whatever `project` takes out.
+
+    The result always has full rank. Each pass adds noise to rough columns, below their rounding,
+    and where the block has lost rank the next passes magnify that into fresh random directions.
+    Columns that are nearly orthogonal take one pass, which keeps their tiny entries accurate.
+    """
+
+    def one_pass(state: Attempt) -> Attempt:
+        block = _stirred(state, seed)
+        block = project(block) if project else block
+        block, overlaps, squares = _by_cholesky(block, 32 * block.shape[1] + len(block) ** 0.5)
+        # What a pass takes from a column leaves its own rounding error behind.
+        is_clean = (overlaps <= _CLEAN) & (
+            (squares > 0.25) & (state.passes > 0) if project else True
+        )
+        return Attempt(
+            block, _is_rough(overlaps, len(overlaps)), ~everywhere(is_clean), state.passes + 1
+        )
+
+    return until_smooth(one_pass, block * (1 / column_scales(block)))
+
+
+def until_smooth(one_pass: Callable[[Attempt], Attempt], block: Array) -> Array:
+    return repeat(lambda x: x.again & (x.passes < _MAX_PASSES), one_pass, Attempt.of(block)).block
+
+
+def reorthogonalize(seed: Array, project: Project, state: Attempt) -> Attempt:
+    """One pass, with one library call, on a block that has been projected once."""
+    block = _stirred(state, seed)
+    block, rough = _by_newton(project(_by_cholesky(block, 4 * block.shape[1])[0]))
+    return Attempt(block, xp.full(block.shape[1], rough), rough, state.passes + 1)
+
+
+def _stirred(state: Attempt, seed: Array) -> Array:
+    block, needed = state.block, state.rough
+    if on_host() and not needed.any():
+        return block
+    noise = random_block(fold(seed, state.passes), (len(block), block.shape[1]), block.dtype)
+    return xp.where(needed, block + epsilon(block.dtype) / 8 * noise, block)
+
+
+def _is_rough(overlaps: Array, width: int) -> Array:
+    return overlaps > 0.125 / width
+
+
+def _by_cholesky(block: Array, margin: float) -> tuple[Array, Array, Array]:
+    """A pass, shifted by `margin` eps if some column is rough.
+
+    Also for each column, its squared cosines with those before it, summed, and its squared norm.
+    """
+    gram, identity = inner(block, block), xp.eye(block.shape[1], dtype=block.dtype)
+    (squares,) = reduce_columns([gram.real * identity.real])
+    unit = reciprocal(xp.sqrt(squares))
+    gram = gram * unit * unit[:, None]
+    # A pass over nearly orthogonal columns leaves them orthonormal to rounding.
+    (overlaps,) = reduce_columns([xp.triu(squared(gram - identity))])
+    gram += identity * _is_rough(largest(overlaps), len(gram)) * (margin * epsilon(gram.dtype))
+    return matmul(block, unit[:, None] * _inverse_factor(gram)), overlaps, squares
+
+
+def _by_newton(block: Array) -> tuple[Array, Array]:
+    """A pass that takes the inverse factor by Newton's method, and whether that was too far off."""
+    gram, identity = inner(block, block), xp.eye(block.shape[1], dtype=block.dtype)
+    upper = xp.triu(xp.ones_like(gram)) - identity / 2
+    factor = identity - upper * (gram - identity)
+    factor -= matmul(factor, upper * (inner(factor, matmul(gram, factor)) - identity))
+    rough = totals(squared(gram - identity))[0] > epsilon(block.dtype) ** 0.5
+    return matmul(block, xp.where(rough, identity, factor)), rough
+
+
+def _inverse_factor(gram: Array) -> Array:
+    """L⁻ᴴ for `gram` = L Lᴴ. It is the lower left block of the factor of [[gram, I], [I, ∞]].
+
+    That spares XLA a triangular solve, a second library call that wakes BLAS threads on a CPU.
+    """
+    width = len(gram)
+    if width == 1:
+        return reciprocal(xp.sqrt(gram.real)).astype(gram.dtype)
+    if on_host() or width > 64:
+        return inverse_cholesky(gram)
+    identity = xp.eye(width, dtype=gram.dtype)
+    bordered = xp.block([[gram, identity], [identity, identity / epsilon(gram.dtype) ** 2]])
+    return cholesky(bordered)[width:, :width]

@@ -1,0 +1,223 @@
+"""Matrix products at full precision. By default GPUs use TF32 and TPUs bfloat16."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxdecomp._backend import barrier, on_host, xp
+from jaxdecomp._jax.platform import may_run_on_cpu, on_cpu
+
+HIGHEST = lax.Precision.HIGHEST
+# Sums this short are written out. In a large batch they then fuse with their neighbours, where a
+# library call for each member would cost more than its arithmetic.
+_WRITTEN_OUT = 4
+# With fewer rows or columns than this, XLA adds a product's terms one by one. On repeated values
+# the error then grows in proportion to their number, which matters from `_LONG` terms on.
+_BLOCKED = 4
+_LONG = 1024
+# NumPy adds up columns term by term too, and slowly if they are few. So it takes runs of this many.
+_RUN = 64
+# Up to this many entries for each array, a reduction is compiled for few kernels and not for speed.
+_JOINT = 2**15
+_CACHED = 2**22
+
+# From this size on, a CPU multiplies complex matrices faster as real ones.
+_SPLIT = 192
+
+
+def _fold_rows(
+    combine: Callable[[Array, Array], Array], reduction: Callable[..., Array], a: Array, most: int
+) -> Array:
+    """`reduction(a, axis=0)`, where `combine` is its binary operation."""
+    if on_host() and a.ndim == 2 and len(a) > 4 * _RUN and a.flags.c_contiguous:  # type: ignore[attr-defined]
+        whole = len(a) // _RUN * _RUN
+        runs = reduction(a[:whole].reshape(_RUN, -1), axis=0).reshape(-1, a.shape[1])
+        return _fold_rows(combine, reduction, xp.vstack([runs, a[whole:]]), most)
+    if 0 < len(a) <= most and not on_host():
+        return functools.reduce(combine, [a[i] for i in range(len(a))])
+    return reduction(a, axis=0)
+
+
+def column_sums(a: Array, written_out: int = _WRITTEN_OUT) -> Array:
+    return _fold_rows(xp.add, xp.sum, a, written_out)
+
+
+def column_maxima(a: Array) -> Array:
+    return _fold_rows(xp.maximum, xp.max, a, _WRITTEN_OUT)
+
+
+def reduce_columns(sums: Sequence[Any] = (), maxima: Sequence[Any] = ()) -> tuple[Array, ...]:
+    """Column sums of some arrays, then column maxima of others, as floats.
+
+    XLA makes one kernel of a joint reduction, with all that feeds it, and up to 4 of a plain one.
+    But it runs a plain one several times as fast, which matters for large arrays.
+    """
+    arrays, steps = (
+        xp.broadcast_arrays(*sums, *maxima),
+        [xp.add] * len(sums) + [xp.maximum] * len(maxima),
+    )
+    dtype, shape = next((x.dtype for x in arrays if x.dtype.kind == "f"), float), arrays[0].shape
+    arrays = [x.astype(dtype, copy=False) for x in arrays]
+    is_large = arrays[0].size > _JOINT * len(arrays)
+    if len(shape) == 2 and (on_host() or is_large or shape[0] <= _WRITTEN_OUT):
+        plain = [column_sums] * len(sums) + [column_maxima] * len(maxima)
+        return tuple(reduction(x) for reduction, x in zip(plain, arrays, strict=True))
+    if len(arrays) == 1:  # XLA would take a lone array's for a plain one
+        found, none = reduce_columns(
+            [*sums, *[0.0] * len(sums)], [*maxima, *[-xp.inf] * len(maxima)]
+        )
+        return (steps[0](found, none),)
+    starts = [xp.array(0 if step is xp.add else -xp.inf, dtype) for step in steps]
+
+    def combine(xs: Sequence[Array], ys: Sequence[Array]) -> list[Array]:
+        return [step(x, y) for step, x, y in zip(steps, xs, ys, strict=True)]
+
+    return tuple(lax.reduce(arrays, starts, combine, (len(shape) - 2,)))
+
+
+def real_diagonal(a: Array) -> Array:
+    """By a masked sum, which fuses. `xp.diagonal` gathers, and its gradient scatters."""
+    if on_host():
+        return a.diagonal().real
+    return column_sums(xp.where(xp.eye(len(a), dtype=bool), a.real, 0))
+
+
+def _widened(x: Array, axis: int, terms: int, outputs: tuple[int, int]) -> Array:
+    """A factor of a product, padded along `axis` where the product is a few long sums."""
+    if x.shape[axis] >= _BLOCKED or terms < max(_LONG, 8 * max(outputs)) or not may_run_on_cpu():
+        return x
+    padding = [(0, 0)] * x.ndim
+    padding[axis] = (0, _BLOCKED - x.shape[axis])
+    return xp.pad(x, padding)
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """a b, over any leading axes."""
+    terms, (rows, columns) = a.shape[-1], (a.shape[-2], b.shape[-1])
+    if on_host():  # BLAS repacks a large factor for each product, but not for a single vector
+        is_narrow = b.ndim == a.ndim == 2 and 1 < b.shape[1] <= 4 and _JOINT <= a.size <= _CACHED
+        return (a @ np.ascontiguousarray(b.T)[..., None])[..., 0].T if is_narrow else a @ b
+    if (
+        xp.iscomplexobj(a)
+        and xp.iscomplexobj(b)
+        and min(rows, terms, columns) >= _SPLIT
+        and on_cpu()
+    ):
+        real_form = xp.block([[b.real, b.imag], [-b.imag, b.real]])
+        return lax.complex(*xp.split(matmul(xp.block([a.real, a.imag]), real_form), 2, axis=-1))
+    a, b = _widened(a, -2, terms, (rows, columns)), _widened(b, -1, terms, (rows, columns))
+    return xp.matmul(a, b, precision=HIGHEST)[..., :rows, :columns]
+
+
+def fused_matmul(a: Array, b: Array) -> Array:
+    """`matmul`, written out for tiny factors. That is slow to transpose, so no tangent takes it."""
+    if on_host() or max(*a.shape, *b.shape) > _WRITTEN_OUT:
+        return matmul(a, b)
+    terms = [a[:, i : i + 1] * b[i : i + 1] for i in range(len(b))]
+    return barrier(functools.reduce(xp.add, terms))
+
+
+def adjoint(a: Array) -> Array:
+    """aᴴ, over any leading axes."""
+    return a.mT.conj()
+
+
+def inner(a: Array, b: Array) -> Array:
+    """aᴴ b for two matrices, without a transposed copy of the wider one."""
+    rows, columns = a.shape[1], b.shape[1]
+    if rows == columns == 1:
+        return column_sums(a.conj() * b)[None]
+    if on_host():
+        return matmul(a.T, b.conj()).conj()
+    if rows > columns and on_cpu():
+        # XLA transposes the left factor. The barrier stops it from swapping the two back.
+        return adjoint(barrier(inner(b, a)))
+    a, b = (_widened(x, 1, len(x), (rows, columns)) for x in (a, b))
+    over_rows = (((0,), (0,)), ((), ()))
+    return lax.dot_general(a.conj(), b, over_rows, precision=HIGHEST)[:rows, :columns]
+
+
+def hermitian_part(a: Array) -> Array:
+    return a / 2 + adjoint(a) / 2
+
+
+def skew_part(a: Array) -> Array:
+    return a / 2 - adjoint(a) / 2
+
+
+def project_out(basis: Array, block: Array, dual: Array | None = None) -> Array:
+    """(I − Q Dᴴ) block, where Dᴴ Q = I. For orthonormal columns, D is Q."""
+    return block - matmul(basis, inner(basis if dual is None else dual, block))
+
+
+def squared(a: Array) -> Array:
+    """|a|², entry by entry."""
+    return (a.conj() * a).real
+
+
+def column_dots(a: Array, b: Array) -> Array:
+    """Re(aⱼᴴ bⱼ) for each column j."""
+    return column_sums((a.conj() * b).real)
+
+
+def column_norms(a: Array) -> Array:
+    return xp.sqrt(column_dots(a, a))
+
+
+def along_rows(rows: Array, block: Array) -> Array:
+    """Qᴴ block, for a basis Q that is stored as its transpose."""
+    if on_host():
+        return matmul(rows, block.conj()).conj()
+    if not on_cpu():
+        return matmul(rows.conj(), block)
+    if block.shape[1] == 1:  # XLA's product with one column is slow, or adds term by term
+        twice = barrier(xp.tile(block.T.conj(), (2, 1)))
+        return barrier(xp.inner(rows, twice, precision=HIGHEST))[:, :1].conj()
+    return barrier(matmul(rows, barrier(block.conj()))).conj()
+
+
+def from_rows(rows: Array, weights: Array) -> Array:
+    """Q weights. The barriers keep the product plain, the one form that a CPU is fast at."""
+    if on_host() and weights.shape[1] > 4:
+        return (weights.T @ rows).T
+    if on_host() or not on_cpu():
+        return matmul(rows.T, weights)
+    return barrier(matmul(barrier(weights.T), rows)).T
+
+
+def outside_rows(rows: Array, block: Array) -> Array:
+    """`project_out`, for a basis that is stored as its transpose."""
+    return block - from_rows(rows, along_rows(rows, block))
+
+
+def is_orthonormal(columns: Array, within: ArrayLike) -> Array:
+    """Whether every overlap is within this much of what it should be."""
+    errors = inner(columns, columns) - xp.eye(columns.shape[1], dtype=columns.dtype)
+    return largest(xp.abs(errors)) <= within
+
+
+def _reduce_all(sums: Sequence[Array] = (), maxima: Sequence[Array] = ()) -> tuple[Array, ...]:
+    groups: Any = sums, maxima
+    if (shape := (*sums, *maxima)[0].shape)[1:] and max(shape) <= _WRITTEN_OUT:
+        found = reduce_columns(sums, maxima)
+        groups = found[: len(sums)], found[len(sums) :]
+    return tuple(x[0] for x in reduce_columns(*([x.reshape(-1, 1) for x in xs] for xs in groups)))
+
+
+def largest(a: Array) -> Array:
+    """The largest entry, by one kernel."""
+    return a.max() if on_host() else _reduce_all(maxima=[a])[0]
+
+
+def totals(*arrays: Array) -> tuple[Array, ...]:
+    """The sums of all the entries of some arrays of one shape, by one kernel."""
+    return tuple(x.sum() for x in arrays) if on_host() else _reduce_all(arrays)
+
+
+def everywhere(condition: Array) -> Array:
+    """Whether it holds all over a small array, by one kernel."""
+    return xp.all(condition) if on_host() else largest(xp.where(condition, 0, xp.float32(1))) == 0

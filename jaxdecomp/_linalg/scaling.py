@@ -1,0 +1,39 @@
+"""Exact scales and guarded division."""
+
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxdecomp._backend import constant, xp
+from jaxdecomp._linalg.products import reduce_columns
+
+
+def epsilon(dtype: DTypeLike) -> float:
+    return float(xp.finfo(dtype).eps)
+
+
+def power_of_two(size: Array) -> Array:
+    """A constant near `size` that divides without rounding; 1 if `size` is zero or not finite."""
+    size = constant(size)
+    info = xp.finfo(size.dtype)
+    exponent_mask = ((1 << info.nexp) - 1) << info.nmant
+    power = (size.view(f"int{info.bits}") & exponent_mask).view(size.dtype)
+    return xp.where((power > 0) & xp.isfinite(power), xp.minimum(power, 1 / info.tiny), 1)
+
+
+def column_scales(block: Array) -> Array:
+    """For each column, a power of two that takes its squares into range."""
+    return power_of_two(reduce_columns(maxima=[xp.abs(block)])[0]).astype(block.dtype)
+
+
+def reciprocal(x: Array, where: ArrayLike | None = None) -> Array:
+    """1 / x where `where` holds (by default, where x is not zero) and 0 elsewhere.
+
+    The inner selection keeps the derivative finite in the masked places.
+    """
+    where = x != 0 if where is None else where
+    return xp.where(where, 1 / xp.where(where, x, 1), 0)
+
+
+def root(x: Array) -> Array:
+    """√x, with value and slope 0 where x ≤ 0. NaN stays NaN."""
+    return xp.where(x <= 0, 0, xp.sqrt(xp.where(x <= 0, 1, x)))

@@ -1,0 +1,199 @@
+"""From a problem and its plan to pairs: one fast path, its verification, and one fallback."""
+
+import dataclasses
+from functools import partial
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxdecomp._backend import branch, when, xp
+from jaxdecomp._jax.double import in_double
+from jaxdecomp._linalg.full import full_eigh
+from jaxdecomp._linalg.products import (
+    everywhere,
+    is_orthonormal,
+    matmul,
+    reduce_columns,
+)
+from jaxdecomp._linalg.scaling import epsilon, root
+from jaxdecomp._operators.base import Scaled
+from jaxdecomp._problems.base import Pairs, Problem
+from jaxdecomp._problems.singular import Singular
+from jaxdecomp._rounding import ONE_CHECK_FLOOR, Rounding
+from jaxdecomp._solvers.chebyshev import filtered_lanczos
+from jaxdecomp._solvers.davidson import davidson
+from jaxdecomp._solvers.lanczos import Estimates, lanczos
+from jaxdecomp._solvers.plan import Plan, Route, davidson_block, lanczos_sizes
+from jaxdecomp._solvers.verify import judged, may_lack_values, missed_values, small_end
+
+# A value of Aᴴ A within this many eps of its norm may be out of order, whatever its residual.
+_RESOLVED = 100
+
+
+def solve(plan: Plan, problem: Problem) -> Pairs:
+    """The wanted pairs, or the best effort. It does no work unless `problem.usable`."""
+    start = problem.start if plan.warm else None
+    if plan.first in ("gram", "lanczos"):
+        tried = _fast_path(plan, problem.prepared(), start)
+    elif plan.first == plan.fallback:  # the dense solver, first in the input's precision
+        tried = _dense(problem, last_resort=False)
+    else:
+        tried = _careful(plan, plan.first, problem, start)
+    if plan.fallback is None:
+        return tried
+    settings = problem.settings._replace(max_iter=problem.settings.max_iter - tried.restarts)
+    left_out: dict[str, Any] = {"gram": None, "rounding": None}  # no branch need copy these
+
+    def take_over() -> Pairs:
+        rest = dataclasses.replace(problem, settings=settings)
+        found = _careful(plan, plan.fallback, rest, tried.vectors[0], tried.rounding)
+        return found._replace(
+            matvecs=tried.matvecs + found.matvecs,
+            dropped=tried.dropped and found.dropped,
+            **left_out,
+        )
+
+    # A `max_iter` so small that it has run out starts no fallback.
+    needed = problem.usable & ~tried.converged & (settings.max_iter > 0)
+    with jax.named_scope("fallback"):
+        found = when(needed, take_over, tried._replace(**left_out))
+    return found._replace(gram=tried.gram, rounding=tried.rounding)
+
+
+def _careful(
+    plan: Plan,
+    route: Route | None,
+    problem: Problem,
+    start: Array | None,
+    rounding: Rounding | None = None,
+) -> Pairs:
+    def run(point: tuple[Problem, Rounding | None]) -> Pairs:
+        problem, rounding = point
+        if plan.double:
+            problem = dataclasses.replace(problem, operator=problem.operator.recentred())
+        if route == "dense":
+            return _dense(problem, last_resort=True)
+        preconditioned = getattr(problem, "preconditioner", None) is not None
+        may_miss = preconditioned or start is not None or problem.target.which == "magnitude"
+        block = davidson_block(problem.k, problem.lengths[0], problem.storage, preconditioned)
+        if not plan.double or problem.target.which == "smallest":
+            return davidson(problem, block, problem.start, rounding, may_miss)
+        # Centring has spread an outlier's size over all rows, so the input's floor says too little.
+        eps = xp.full_like(problem.shift, epsilon(problem.shift.dtype))
+        finer = dataclasses.replace(problem, validation=problem.validation._replace(eps=eps))
+        found = davidson(
+            finer, block, problem.start, rounding and rounding._replace(unit=eps, eps=eps), may_miss
+        )
+        sizes = found.rounding.sizes(found.vectors)
+        return found._replace(errors=found.errors + problem.errors(found.values, sizes))
+
+    point = dataclasses.replace(problem, start=start), rounding
+    is_function = route == "davidson" and problem.storage == "function"
+    return in_double(run, point) if plan.double and not is_function else run(point)
+
+
+def _dense(problem: Problem, last_resort: bool) -> Pairs:
+    (found, ritz), k = problem.decompose(), problem.k
+    values, errors = ritz.values, problem.errors(ritz.values, found.sizes)
+    every = values, errors, ritz.residual_norms, *ritz.vectors
+    if problem.target.which == "smallest":
+        every = tuple(x[..., ::-1] for x in every)
+    priority = problem.priority(*every[:2])
+    values, errors, residuals, *vectors = branch(
+        ~everywhere(xp.append(priority[1:] <= priority[:-1], True)),
+        lambda: tuple(x[..., problem.best_first(*every[:2])] for x in every),
+        lambda: every,
+    )
+    highest, lowest = (x[0] for x in reduce_columns(maxima=(values[:, None], -values[:, None])))
+    next_value = values[k] if k < len(values) else xp.full_like(highest, xp.nan)
+    kept, has_digits = small_end(problem, values[:k], errors[:k], 0.0, next_value, False)
+    return Pairs(
+        kept,
+        tuple(x[:, :k] for x in vectors),
+        residuals[:k],
+        errors[:k],
+        next_value=next_value,
+        width=highest + lowest,
+        rounding=problem.flat_rounding(xp.maximum(highest, lowest)),
+        converged=~found.rough & xp.isfinite(highest) & (last_resort or everywhere(has_digits)),
+        matvecs=xp.int32(len(values)),
+        restarts=xp.int32(0),
+        dropped=(values[k:], vectors[0][:, k:]),
+    )
+
+
+def _fast_path(plan: Plan, problem: Problem, start: Array | None) -> Pairs:
+    """Ritz pairs of the Hermitian form of the problem, verified on the problem itself."""
+    k, n, operator, gram, dropped = problem.k, problem.lengths[0], problem.operator, None, None
+    if plan.formed or plan.first == "gram":
+        assert isinstance(operator, Scaled)
+        gram = operator.base.gram(operator.factor, operator.flipped)
+    if plan.first == "gram":
+        assert gram is not None
+        (values, vectors), block = full_eigh(gram), n
+        found = Estimates(
+            values, vectors[:, :k], values[0], values[-1], xp.bool_(True), xp.int32(0), xp.int32(0)
+        )
+        dropped = root(values[k:]), vectors[:, k:]
+    else:
+        sizes = lanczos_sizes(k, n, problem.storage, plan.block, plan.filtered)
+        assert sizes is not None
+        # By then, the fallback would have taken about as long.
+        patience = min(max(40, n // 12), 400) if plan.fallback == "dense" else 60
+        restarts = problem.settings.max_iter
+        restarts = xp.minimum(restarts, patience) if plan.fallback else restarts
+        product = problem.hermitian_form if gram is None else partial(matmul, gram)
+        block = sizes.block
+        if plan.filtered:
+            found = filtered_lanczos(problem, sizes, restarts)
+        else:
+            found = lanczos(problem, product, sizes, start, restarts)
+    pairs = _verified(problem, found)
+    doubtful = may_lack_values(problem, pairs, block) | (start is not None)
+    matvecs = len(problem.lengths) * (k + (found.matvecs if gram is None else 0)) + n * (
+        gram is not None
+    )
+    pairs = pairs._replace(
+        matvecs=xp.int32(matvecs),
+        restarts=found.restarts,
+        dropped=dropped,
+        gram=None if dropped else gram,
+    )
+    # The fallback settles a doubt, unless that is common and would take a dense decomposition.
+    is_rare = block >= min(k, 4) and problem.target.which != "magnitude"
+    if start is None and (is_rare or plan.fallback == "davidson"):
+        return pairs._replace(converged=pairs.converged & ~doubtful)
+    missed = missed_values(problem, pairs, pairs.converged & doubtful, problem.settings.seed(6))
+    return pairs._replace(
+        converged=pairs.converged & everywhere(missed.solved),
+        matvecs=pairs.matvecs + missed.matvecs,
+    )
+
+
+def _verified(problem: Problem, found: Estimates) -> Pairs:
+    k, is_svd = problem.k, isinstance(problem, Singular)
+    norm, sound = xp.maximum(found.highest, -found.lowest), xp.bool_(True)
+    if is_svd:
+        sound = found.values[k - 1] > _RESOLVED * problem.flat_rounding().eps * norm
+        found = found._replace(
+            values=root(found.values), highest=root(found.highest), lowest=root(found.lowest)
+        )
+        norm = found.highest
+    ritz = problem.from_hermitian_form(found.values[:k], found.vectors).with_quotients()
+    # The quotients differ from the estimates by rounding, which must not change their order.
+    priority, index = problem.priority(ritz.values), xp.arange(k)
+    ahead = xp.where(index[:, None] <= index, priority - priority[:, None], 0)
+    ritz = ritz._replace(
+        values=ritz.values - problem.side(ritz.values) * reduce_columns(maxima=[ahead])[0]
+    )
+    # The norm of the Hermitian form of a pencil is not that of A.
+    rounding = problem.flat_rounding(None if problem.has_mass else norm)
+    coarse = rounding.is_too_coarse(xp.abs(ritz.values + problem.shift)) | problem.has_mass
+    coarse |= ~found.converged
+    rounding = problem.seeing(problem.equilibrated(rounding, coarse), ritz.values, ritz.vectors)
+    verdict = judged(
+        problem, ritz, rounding, found.values[k], found.highest - found.lowest, ONE_CHECK_FLOOR
+    )
+    sound &= is_orthonormal(found.vectors, 2 * rounding.default_tol)
+    return verdict.pairs._replace(converged=verdict.pairs.converged & sound)
