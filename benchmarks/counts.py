@@ -22,7 +22,7 @@ from jaxdecomp._operators.convert import as_operator
 
 SYNC, LIBRARY, LAUNCH = np.eye(3, dtype=np.int32)
 _LIBRARY = ("eigh", "svd", "cholesky", "triangular_solve", "geqrf", "qr")
-_UNFUSED = ("dot_general", "reduce_", "arg", "cum", "sort", "top_k", "scatter", "dynamic_update")
+_UNFUSED = ("dot_general", "reduce", "arg", "cum", "sort", "top_k", "scatter", "dynamic_update")
 
 
 class Counts(NamedTuple):
@@ -55,8 +55,12 @@ def _run(closed: Any, arguments: list, fused: list[bool]) -> tuple[list, list[bo
         waits = [id(x) in waiting for x in eqn.invars]
         # On some CPUs, one batched call is made in chunks.
         chunked = name == "scan" and "library_call" in str(eqn.source_info.name_stack)
-        if (body := _body(eqn)) is not None:
-            outputs, waits, spent = _run(body, inputs, waits)
+        is_double = name == "jaxdecomp_ruled" and eqn.params["rule"].double
+        with jax.enable_x64(is_double or jax.config.jax_enable_x64):
+            body = _body(eqn)
+            inside = body and _run(body, inputs, waits)
+        if inside:
+            outputs, waits, spent = inside
         elif name in _CONTROL and not chunked:
             outputs, spent = _CONTROL[name](*inputs, **eqn.params)
             spent, waits = spent + LAUNCH * sum(waits), [False] * len(outputs)

@@ -118,14 +118,12 @@ class Rounding(NamedTuple):
         return [xp.sqrt(reduce_columns([squared(w * x)])[0]) for w, x in pairs]
 
     def seeing(self, values: Array, vectors: Sides) -> "Rounding":
-        """With both norms raised to what these Rayleigh quotients show."""
+        """With both norms raised to what these Rayleigh quotients show, unless those are NaN."""
         spans, sizes = self._spans(vectors), xp.abs(values)[:, None]
         level, norm = reduce_columns(
             maxima=(sizes * reciprocal(spans[0] * spans[-1])[:, None], sizes)
         )
-        return self._replace(
-            level=xp.maximum(self.level, level[0]), norm=xp.maximum(self.norm, norm[0])
-        )
+        return self._replace(level=xp.fmax(self.level, level[0]), norm=xp.fmax(self.norm, norm[0]))
 
     def sizes(self, vectors: Sides) -> Array:
         """The part of ‖A‖ that each pair feels: ‖Â‖ ‖E u‖ ‖D v‖."""

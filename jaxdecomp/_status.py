@@ -10,7 +10,7 @@ from jaxdecomp._backend import xp
 class Status(enum.IntEnum):
     """The outcome for one batch member, as stored in `result.info.status`.
 
-    >>> jd.Status(int(jd.eigh(xp.eye(3)).info.status)).name
+    >>> jd.Status(int(jd.eigh(jnp.eye(3)).info.status)).name
     'CONVERGED'
     """
 

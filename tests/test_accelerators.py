@@ -82,9 +82,10 @@ def test_call_and_gradient_lower_with_every_precision_named(name):
         leaves = jax.tree.leaves(call(a))
         return sum(jnp.sum(leaf**3) for leaf in leaves if leaf.dtype == np.float32)
 
-    traced = jax.jit(jax.value_and_grad(loss)).trace(jax.ShapeDtypeStruct(shape, jnp.float32))
-    for platform in ("cuda", "tpu"):
-        text = traced.lower(lowering_platforms=(platform,)).as_text()
+    with pretending(None):
+        traced = jax.jit(jax.value_and_grad(loss)).trace(jax.ShapeDtypeStruct(shape, jnp.float32))
+        texts = {x: traced.lower(lowering_platforms=(x,)).as_text() for x in ("cuda", "tpu")}
+    for platform, text in texts.items():
         assert "callback" not in text and "lapack" not in text
         assert platform == "cuda" or "f64" not in text
         assert largest_library_svd(text) <= 32
@@ -169,5 +170,5 @@ def test_the_host_seldom_waits():
     assert_triplets(result, a)
     assert 0 < counts.syncs <= 12 and 0 < counts.library_calls <= 13
     path = path_laplacian(2000).astype(np.float32)
-    result, counts = count(lambda a: jd.eigh(a, 2, which="smallest"), as_operator(path))
+    result, counts = count(lambda a: jd.eigh(a, 2), as_operator(path))
     assert result.info.converged and 2 * counts.syncs < result.info.matvecs / 8

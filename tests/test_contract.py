@@ -74,7 +74,7 @@ def test_each_batch_member_stands_alone():
         lambda a: jd.pca(a, 3),
     ],
 )
-def test_non_finite_input_is_refused(call, value):
+def test_non_finite_input_is_refused(call, value, backend):
     a = A.copy()
     a[5, 5] = value
     with pytest.raises(ValueError, match="NaN or Inf|missing cells"):

@@ -130,8 +130,10 @@ def test_no_library_call_is_large_enough_to_be_split():
 
     traced = jax.jit(jax.grad(on_cpu)).trace(jax.ShapeDtypeStruct((5, 7, 900, 300), np.float32))
     calls = re.findall(r"@lapack_s(\w+)_ffi.*?: \(tensor<([\dx]+)xf32", traced.lower().as_text())
-    assert {name for name, _ in calls} == {"potrf", "syevd", *["gesdd"] * (platform() == "cpu")}
+    names = {"potrf", "syevd", "trsm", *["gesdd"] * (platform() == "cpu")}
+    assert {name for name, _ in calls} == names
     for name, shape in calls:
         *batch, m, n = map(int, shape.split("x"))
-        cost = {"potrf": n**3 // 3, "syevd": 5 * n**3, "gesdd": 10 * m * n * min(m, n)}[name]
+        costs = {"potrf": n**3 // 3, "syevd": 5 * n**3, "trsm": n**3}
+        cost = costs.get(name, 10 * m * n * min(m, n))
         assert np.prod(batch) <= np.ceil(200_000 / cost)

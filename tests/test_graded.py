@@ -146,7 +146,7 @@ def bosons(penalty):
     return hop + hop.T + penalty * np.diag([sum(n * (n - 1) / 2 for n in s) for s in states])
 
 
-@pytest.mark.parametrize("method", ["auto", "lanczos"])
+@pytest.mark.parametrize("method", ["auto", "lanczos", "dense"])
 def test_ground_state_and_its_gradient_under_a_huge_penalty(method):
     h, probe = bosons(1e8), gaussian(330, seed=1)
 

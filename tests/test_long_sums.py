@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-import scipy.sparse
+import scipy.sparse.csgraph
 from helpers import assert_triplets, gaussian, on_both_backends
 
 import jaxdecomp as jd
@@ -38,3 +38,14 @@ def test_sparse_statistics_of_a_nearly_full_column():
     np.testing.assert_allclose(model.mean, np.average(x, 0, weights), rtol=1e-5)
     deviations = np.sqrt(np.diag(np.cov(x.T, aweights=weights)))
     np.testing.assert_allclose(model.scale, deviations, rtol=1e-5)
+
+
+@on_both_backends
+@pytest.mark.parametrize("n", [1100, 20_000])
+def test_the_hub_of_a_star(n):
+    edges = scipy.sparse.coo_array(
+        (np.ones(n - 1, "f"), (np.arange(1, n), np.zeros(n - 1, int))), shape=(n, n)
+    )
+    laplacian = scipy.sparse.csgraph.laplacian(edges + edges.T)
+    np.testing.assert_allclose(jd.eigh(laplacian, 1).eigenvalues, n, rtol=1e-5)
+    np.testing.assert_allclose(jd.svd(laplacian, 1).S, n, rtol=1e-5)

@@ -125,7 +125,7 @@ def test_matvec_runs_at_the_highest_precision():
 @on_both_backends
 def test_bfloat16_operator_converges_to_its_noise():
     a = jnp.asarray(with_eigenvalues(0.8 ** np.arange(300)), jnp.bfloat16)
-    result = jd.eigh(jd.operator(lambda v: a @ v, a[0]), 3)
+    result = jd.eigh(jd.operator(lambda v: a @ v, a[0]), 3, method="lanczos")
     assert result.eigenvalues.dtype == jnp.float32 and result.info.matvecs < 200
     np.testing.assert_allclose(result.eigenvalues, 0.8 ** np.arange(3), atol=0.01)
 

@@ -238,3 +238,15 @@ def test_data_frames():
 def test_misuse(call, words):
     with pytest.raises(ValueError, match=words):
         call()
+
+
+@on_both_backends
+def test_a_constant_column_beside_an_outlier():
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        x = rng.standard_normal((300, 3)) * 10 ** rng.uniform(-3, 3, 3) + 1e4
+        x[0] *= 1e4
+        x[:, 0] = 0.1
+        x = x.astype(np.float32)
+        expected = np.linalg.eigvalsh(np.cov(x.T))[-1]
+        np.testing.assert_allclose(jd.pca(x, 1).explained_variance, expected, rtol=1e-5)

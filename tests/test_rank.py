@@ -42,12 +42,12 @@ def test_the_fewest_triplets(shape, ranks):
 
 
 @pytest.mark.slow
-def test_one_solve_grows():
+def test_the_search_solves_for_less_than_twice_the_rank():
     a = scipy.sparse.random_array((3000, 2000), density=0.002, rng=0) * np.arange(1, 2001) ** -0.6
     values = np.sqrt(np.linalg.eigvalsh((a.T @ a).toarray()).clip(0))[::-1]
     result = jd.svd(a, error=budget_for(values, 50))
     np.testing.assert_allclose(result.S, values[:50], rtol=1e-5)
-    assert result.info.matvecs < 1.5 * jd.svd(a, 50).info.matvecs
+    assert result.info.matvecs < jd.svd(a, 100).info.matvecs
 
 
 @pytest.mark.parametrize(

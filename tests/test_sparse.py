@@ -71,6 +71,7 @@ def test_an_outlier_and_a_large_tie():
         assert_eigenpairs(jd.eigh(tied, 6), tied.toarray())
 
 
+@on_both_backends
 def test_a_value_just_beyond_a_huge_tie_is_found():
     for rest in (np.zeros(50_000), np.linspace(0, 0.5, 50_000)):
         a = scipy.sparse.diags_array(np.concatenate([[1.001], np.ones(50_000), rest]))

@@ -156,3 +156,10 @@ def test_hard_spectra_in_a_batch_of_small_gram_matrices():
     result = jax.jit(lambda a: jd.svd(a, 8))(a)
     for i in range(len(a)):
         assert_triplets(member(result, i), a[i])
+
+
+@on_both_backends
+def test_a_tall_complex_matrix_with_one_dominant_value(x64):
+    values = np.append(100, np.random.default_rng(0).random(99))
+    a = with_singular_values((300, 100), values, np.complex128)
+    assert_triplets(jd.svd(a), a)

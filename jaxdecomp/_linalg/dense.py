@@ -31,6 +31,7 @@ from jaxdecomp._linalg.products import (
     largest,
     matmul,
     reduce_columns,
+    squared,
 )
 from jaxdecomp._linalg.scaling import epsilon, reciprocal
 from jaxdecomp._linalg.svd import MAX_ROTATED, full_svd, suits_library
@@ -122,8 +123,11 @@ def dense_svd(a: Array, tol: Array, eps: Array | float, usable: Array | None) ->
 
     def one_pass(state: Decomposition) -> Decomposition:
         v, image = state.vectors[0], matmul(a, state.vectors[0])
+        # Column pivoting: a null column that came first would take a share of the others' images.
+        order = xp.argsort(-reduce_columns([squared(image)])[0], stable=True)
+        v, image = v[:, order], image[:, order]
         u = orthonormalize(image, xp.uint32(0))
-        projected, overlap = xp.triu(inner(u, image)), inner(v, v)
+        projected, overlap = xp.triu(inner(u, image)), hermitian_part(inner(v, v))
         bounds = branch(
             is_graded,
             lambda: xp.minimum(inner(xp.abs(u), matmul(xp.abs(a), xp.abs(v))), norm),

@@ -71,7 +71,8 @@ def until_smooth(one_pass: Callable[[Attempt], Attempt], block: Array) -> Array:
 def reorthogonalize(seed: Array, project: Project, state: Attempt) -> Attempt:
     """One pass, with one library call, on a block that has been projected once."""
     block = _stirred(state, seed)
-    block, rough = _by_newton(project(_by_cholesky(block, 4 * block.shape[1])[0]))
+    margin = 4 * block.shape[1] + len(block) ** 0.5
+    block, rough = _by_newton(project(_by_cholesky(block, margin)[0]))
     return Attempt(block, xp.full(block.shape[1], rough), rough, state.passes + 1)
 
 

@@ -80,7 +80,7 @@ def reduce_columns(sums: Sequence[Any] = (), maxima: Sequence[Any] = ()) -> tupl
 
 
 def real_diagonal(a: Array) -> Array:
-    """By a masked sum, which fuses. `xp.diagonal` gathers, and its gradient scatters."""
+    """By a masked sum, which fuses. `jnp.diagonal` gathers, and its gradient scatters."""
     if on_host():
         return a.diagonal().real
     return column_sums(xp.where(xp.eye(len(a), dtype=bool), a.real, 0))

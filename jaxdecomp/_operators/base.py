@@ -72,6 +72,10 @@ class Operator(abc.ABC):
         """The same map, laid out for many products; with its adjoint too, unless that is rare."""
         return self
 
+    def settled(self, use: Callable[["Operator"], Array]) -> Array:
+        """`use(self)`, with any branch of its products taken once, outside them all."""
+        return use(self)
+
     def is_cheap_to_copy(self) -> bool:
         """Whether a copy is better than a branch in each product, which stalls an accelerator."""
         return False
@@ -170,6 +174,9 @@ class Scaled(Operator):
     def noisy(self) -> bool:  # type: ignore[override]
         return self.base.noisy
 
+    def settled(self, use: Callable[[Operator], Array]) -> Array:
+        return self.base.settled(lambda base: use(Scaled(base, self.factor, self.flipped)))
+
     def recentred(self) -> "Scaled":
         return Scaled(self.base.recentred(), self.factor, self.flipped)
 
@@ -211,6 +218,12 @@ class HermitianPart(Operator):
         return branch(self.irregular, averaged, lambda: self.base.matmul(block))
 
     rmatmul = matmul
+
+    def settled(self, use: Callable[[Operator], Array]) -> Array:
+        averaged = HermitianPart(self.base, None, self.shift)
+        if self.irregular is None:
+            return use(averaged)
+        return branch(self.irregular, lambda: use(averaged), lambda: use(self.base))
 
     def prepared(self, adjoint: bool = True) -> Operator:
         if on_host() and self.irregular is not None and not self.irregular:

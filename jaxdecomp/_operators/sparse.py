@@ -28,7 +28,9 @@ from jaxdecomp._operators.base import Operator
 Slots = Array | tuple[Array, ...]
 
 _MAX_WIDTH = 32
+_SHORT_SUM = 128
 _CHUNKS_PER_STEP = 1024
+_RUN = 64
 
 
 def _take(array: Array, index: Array) -> Array:
@@ -88,7 +90,10 @@ class Sparse(Operator):
 
     def matmul(self, block: Array) -> Array:
         if on_host():
-            return scipy.sparse.coo_array((self.data, (self.rows, self.columns)), self.size) @ block
+            matrix = scipy.sparse.coo_array(
+                (_widened(self.data), (self.rows, self.columns)), self.size
+            )
+            return (matrix @ block).astype(np.result_type(self.dtype, block))
         return _sum_into(self.size[0], self.rows, self.data[:, None] * self.at_columns(block))
 
     def rmatmul(self, block: Array) -> Array:
@@ -101,7 +106,7 @@ class Sparse(Operator):
 
     def prepared(self, adjoint: bool = True) -> Operator:
         if on_host():
-            return _Compressed(_compressed(self))
+            return _Compressed.of(_compressed(self))
         # XLA drops the adjoint's layout, and its sort, where nothing uses it.
         fixed = constant(self)
         return _Packed(self, _pack(fixed), _pack(fixed.adjoint()) if adjoint else None)
@@ -139,8 +144,7 @@ class Sparse(Operator):
         runs of about √rows terms are summed first.
         """
         if on_host():
-            wide = terms.astype(np.promote_types(terms.dtype, float))
-            return self.count_by_column(wide).astype(terms.dtype)
+            return self.count_by_column(_widened(terms)).astype(terms.dtype)
         order = _sorting(self.columns, self.column_order)
         stored, run = len(order), math.isqrt(self.size[0]) + 1
         runs = xp.arange(stored, dtype=self.columns.dtype) // run
@@ -164,6 +168,10 @@ class Sparse(Operator):
         return Sparse(data, rows, columns, self.size, sorted_by_row=True), first
 
 
+def _widened(terms: Any) -> Any:
+    return terms.astype(np.promote_types(terms.dtype, float), copy=False)
+
+
 def _compressed(a: Sparse) -> Any:
     if not a.sorted_by_row:
         return scipy.sparse.csr_array((a.data, (a.rows, a.columns)), a.size)
@@ -173,9 +181,17 @@ def _compressed(a: Sparse) -> Any:
 
 @pytree
 class _Compressed(Operator):
-    """On the host, SciPy multiplies."""
+    """On the host, SciPy multiplies. It adds term by term, so long sums take double precision."""
 
     matrix: Any
+    for_rows: Any
+    for_columns: Any
+
+    @classmethod
+    def of(cls, matrix: Any) -> "_Compressed":
+        longest = np.diff(matrix.indptr).max(), np.bincount(matrix.indices).max(initial=0)
+        wide = _widened(matrix) if max(longest) > _SHORT_SUM else matrix
+        return cls(matrix, *(wide if count > _SHORT_SUM else matrix for count in longest))
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -186,10 +202,11 @@ class _Compressed(Operator):
         return self.matrix.dtype
 
     def matmul(self, block: Array) -> Array:
-        return self.matrix @ block
+        return (self.for_rows @ block).astype(np.result_type(self.dtype, block), copy=False)
 
     def rmatmul(self, block: Array) -> Array:
-        return (self.matrix.T @ block.conj()).conj()
+        image = (self.for_columns.T @ block.conj()).conj()
+        return image.astype(np.result_type(self.dtype, block), copy=False)
 
     def entries(self) -> Array:
         return self.matrix.toarray()
@@ -233,7 +250,7 @@ def _pack(matrix: Sparse) -> _Layout:
 
     extra = xp.maximum(lengths - 1, 0) // width
     extra_ends = xp.cumsum(extra, dtype=rows.dtype)
-    per_step = min(_CHUNKS_PER_STEP, stored // width + 1)
+    per_step = min(_CHUNKS_PER_STEP, (stored // width // _RUN + 1) * _RUN)
     slot = xp.arange(math.ceil((stored // width + 1) / per_step) * per_step, dtype=rows.dtype)
     slot = slot.reshape(-1, per_step)
     # Slots past the last chunk fall to the last row, beyond its end, and so come out empty.
@@ -255,10 +272,22 @@ def _chunk_sums(data: Slots, columns: Slots, block: Array) -> Array:
     return sum(terms[1:], terms[0])
 
 
+def _gathered(rows: Array, sums: Array) -> Array:
+    """In each run of chunks, the first takes the sums of all that are in its row.
+
+    A scatter adds one by one, so a hub's large diagonal would round its other chunks away.
+    """
+    rows, runs = rows.reshape(-1, _RUN, 1), sums.reshape(-1, _RUN, sums.shape[-1])
+    is_with_first = rows == rows[:, :1]
+    first = xp.sum(xp.where(is_with_first, runs, 0), axis=1, keepdims=True)
+    is_first = (np.arange(_RUN) == 0)[None, :, None]
+    return xp.where(is_first, first, xp.where(is_with_first, 0, runs)).reshape(sums.shape)
+
+
 def _product(layout: _Layout, block: Array) -> Array:
     def add_tail(groups: Array | slice, total: Array) -> Array:
-        data, columns = jax.tree.map(lambda x: x[groups], layout.tail)
-        return total.at[layout.tail_rows[groups]].add(_chunk_sums(data, columns, block))
+        (data, columns), rows = jax.tree.map(lambda x: x[groups], (layout.tail, layout.tail_rows))
+        return total.at[rows].add(_gathered(rows, _chunk_sums(data, columns, block)))
 
     head = _chunk_sums(*layout.head, block)
     if not on_cpu():

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxdecomp._backend import loop, when, xp
+from jaxdecomp._backend import loop, on_host, when, xp
 from jaxdecomp._linalg.products import (
     adjoint,
     column_maxima,
@@ -72,19 +72,18 @@ def _mixture(probes: Array) -> Any:
     return np.array(shares, probes.dtype)[:, None]
 
 
-def _of_largest(size: Array, matvecs: int = 0) -> Validation:
+def _by_entries(matrix: Array, matvecs: int = 0) -> Validation:
+    sizes = xp.abs(matrix)
+    # XLA's maximum over a large array can pass over a NaN.
+    size = largest(column_maxima(sizes if on_host() else xp.where(xp.isnan(sizes), xp.inf, sizes)))
     return Validation.of(power_of_two(size), fault(~xp.isfinite(size), Status.NOT_FINITE), matvecs)
-
-
-def _by_entries(matrix: Array) -> Validation:
-    return _of_largest(largest(column_maxima(xp.abs(matrix))))
 
 
 def _by_products(operator: Operator, seed: Array) -> tuple[Validation, Array, Array]:
     """With the probes and their scaled images, which any NaN or Inf entry spoils."""
     probes = random_block(seed, (operator.shape[1], _PROBES), operator.dtype)
     images = operator.matmul(with_mixture(probes) if operator.noisy else probes)
-    found = _of_largest(largest(xp.abs(images)), images.shape[1])
+    found = _by_entries(images, images.shape[1])
     images = images * (1 / found.scale)
     if operator.noisy:
         noise = _PROBES**0.5 * _relative(mixture_error(images), images[:, :-1])

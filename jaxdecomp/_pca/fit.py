@@ -90,7 +90,7 @@ def pca(
     Returns:
         A `PCAResult`, with `components` of shape `(..., k, d)`.
 
-    >>> x = jax.random.normal(jax.random.key(0), (200, 3)) * xp.array([10.0, 1.0, 0.1])
+    >>> x = jax.random.normal(jax.random.key(0), (200, 3)) * jnp.array([10.0, 1.0, 0.1])
     >>> model = jd.pca(x, 2)
     >>> model.transform(x).shape, jd.pca(x, 0.9).components.shape
     ((200, 2), (1, 3))

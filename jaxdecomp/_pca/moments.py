@@ -36,7 +36,7 @@ class Moments:
         covariance: `(..., d, d)`, divided by n − 1.
         feature_names: the column names of a data frame, or `None`. `merge` goes by them.
 
-    >>> m = jd.moments(xp.array([[1.0], [2.0]])).merge(jd.moments(xp.array([[6.0]])))
+    >>> m = jd.moments(jnp.array([[1.0], [2.0]])).merge(jd.moments(jnp.array([[6.0]])))
     >>> float(m.weight), m.mean.round().tolist(), m.covariance.round().tolist()
     (3.0, [3.0], [[7.0]])
     """
@@ -57,7 +57,7 @@ class Moments:
     def merge(self, other: "Moments") -> "Moments":
         """The moments of both sets of rows together, exact in any order.
 
-        >>> x = xp.arange(12.0).reshape(6, 2)
+        >>> x = jnp.arange(12.0).reshape(6, 2)
         >>> jd.moments(x[4:]).merge(jd.moments(x[:4])).mean.round().tolist()
         [5.0, 6.0]
         """
@@ -91,7 +91,7 @@ def moments(x: Any, *, weights: Any = None) -> Moments:
 
     >>> x = jax.random.normal(jax.random.key(0), (300, 5))
     >>> streamed = jd.pca(jd.moments(x[:100]).merge(jd.moments(x[100:])), 2)
-    >>> bool(xp.allclose(streamed.components, jd.pca(x, 2).components, atol=1e-4))
+    >>> bool(jnp.allclose(streamed.components, jd.pca(x, 2).components, atol=1e-4))
     True
     """
     table = as_numbers(x) if is_array_like(x) else x

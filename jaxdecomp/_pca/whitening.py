@@ -46,8 +46,8 @@ def whiten(x: Any, *, weights: Any = None, eps: ArrayLike = 1e-5) -> Array:
     Returns:
         The whitened rows, `(..., n, d)`.
 
-    >>> x = jax.random.normal(jax.random.key(0), (100, 2)) @ xp.array([[3.0, 1.0], [0.0, 2.0]])
-    >>> bool(xp.allclose(xp.cov(jd.whiten(x).T), xp.eye(2), atol=1e-4))
+    >>> x = jax.random.normal(jax.random.key(0), (100, 2)) @ jnp.array([[3.0, 1.0], [0.0, 2.0]])
+    >>> bool(jnp.allclose(jnp.cov(jd.whiten(x).T), jnp.eye(2), atol=1e-4))
     True
     """
     data = as_data(x)

@@ -11,15 +11,19 @@ from typing import NamedTuple
 from jax import Array
 
 from jaxdecomp._backend import batch_max, loop, repeat, select, xp
+from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._linalg.products import largest
+from jaxdecomp._operators.base import Operator
 from jaxdecomp._problems.base import Problem
 from jaxdecomp._rounding import is_steep
-from jaxdecomp._solvers.lanczos import Estimates, Product, lanczos
+from jaxdecomp._solvers.lanczos import Estimates, lanczos
 from jaxdecomp._solvers.plan import Sizes
 
 # The filter magnifies the best value by at most cosh of this, so that the others survive rounding.
 _GAIN = 4.5
 _MAX_DEGREE = 127
+# An accelerator's host waits at each test of a loop, so it takes this many products between two.
+_UNTESTED = 16
 # The far end of the spectrum is taken to lie this share of its width beyond the last Ritz value.
 _OVERSHOOT = 0.04
 # Each run's values place the next run's filter. The first has none, and only the last restarts.
@@ -43,18 +47,31 @@ class Filter(NamedTuple):
         degree = -batch_max(-xp.where(needed, degree, _MAX_DEGREE).astype(xp.int32))
         return cls(centre, radius, xp.maximum((degree - 1) | 1, 1))
 
-    def apply(self, product: Product, block: Array) -> Array:
+    def apply(self, a: Operator, block: Array) -> Array:
+        recur = partial(self._recurrence, block)
+        return recur(a) if on_cpu() else a.settled(recur)
+
+    def _recurrence(self, block: Array, a: Operator) -> Array:
         """By T₁ = x and Tⱼ₊₁ = 2 x Tⱼ − Tⱼ₋₁, starting from T₋₁ = 0 with half the weight."""
 
         def step(index: Array, terms: tuple[Array, Array]) -> tuple[Array, Array]:
             older, newer = terms
-            image = product(newer)
+            image = a.matmul(newer)
             image -= self.centre * newer
             image *= (1 + (index > 0).astype(self.radius.dtype)) / self.radius
             image -= older
             return newer, image
 
-        return loop(self.degree, step, (xp.zeros_like(block), block))[1]
+        def run(index: Array, terms: tuple[Array, Array]) -> tuple[Array, Array]:
+            first = index * _UNTESTED
+            return loop(
+                _UNTESTED,
+                lambda i, x: select(first + i < self.degree, step(first + i, x), x),
+                terms,
+            )
+
+        count, body = (self.degree, step) if on_cpu() else (-(-self.degree // _UNTESTED), run)
+        return loop(count, body, (xp.zeros_like(block), block))[1]
 
     def undone(self, values: Array) -> tuple[Array, Array]:
         """The values of A, and the factor by which the filter has magnified their residuals."""
@@ -86,10 +103,13 @@ def filtered_lanczos(problem: Problem, sizes: Sizes, max_restarts: Array) -> Est
         return problem.usable & ~found.converged & (found.restarts < max_restarts)
 
     def run(state: _State) -> _State:
-        old, product = state.found, partial(state.filter.apply, problem.hermitian_form)
-        restarts = xp.minimum(
-            xp.array(_RESTARTS, xp.int32)[state.runs], max_restarts - old.restarts
-        )
+        old, product = state.found, partial(state.filter.apply, problem.operator)
+        # An outlier among the wanted values keeps the degree low, and then patience does not pay.
+        restarts = xp.minimum(xp.array(_RESTARTS, xp.int32)[state.runs], 8 * state.filter.degree)
+        # Nor does it where the cut lies in a tie, since the filter magnifies rounding there.
+        last, cut = old.values[problem.k - 1], old.values[problem.k + 1]
+        is_tied = xp.abs(last - cut) < problem.tolerances(last, old.highest - old.lowest)
+        restarts = xp.minimum(xp.where(is_tied, 1, restarts), max_restarts - old.restarts)
         new = lanczos(problem, product, sizes, None, restarts, state.filter.undone)
         new = new._replace(
             highest=xp.maximum(new.highest, old.highest),

@@ -48,16 +48,16 @@ def solve_deflated(
     system, kept = problem.deflated(pairs, pairs.values, slice(None)), pairs.vectors[0]
     widths = widths_at_cut(pairs.values, pairs.errors, pairs.next_value)
     widths = system.at(pairs.values - problem.side(pairs.values) * widths)
-    widths = xp.maximum(widths, epsilon(widths.dtype))  # a zero matrix has no error to go by
 
-    def from_spectrum(values: Array, vectors: Array) -> tuple[Array, Array]:
+    def from_spectrum(values: Array, vectors: Array, widths: Array) -> tuple[Array, Array]:
         gaps, weights = system.at(values[:, None]), inner(vectors, rhs)
         tied = xp.abs(gaps) <= widths
         solution = matmul(vectors, weights * reciprocal(gaps, ~tied))
         return solution, matmul(vectors, xp.where(tied, weights, 0))
 
     if pairs.dropped is not None:
-        return from_spectrum(*pairs.dropped)
+        return from_spectrum(*pairs.dropped, widths)
+    widths = xp.maximum(widths, epsilon(widths.dtype))  # products resolve no finer gap
     # By then, a dense decomposition would have cost about as much.
     max_steps = 200 + len(rhs) if may_decompose else None
     # The error gathers along the slowest direction, where rhs has only 1/√n of its norm.
@@ -75,7 +75,7 @@ def solve_deflated(
 
     def decomposed() -> tuple[Array, Array]:
         values, vectors = in_double(_spectrum, problem)
-        solution, tied_part = from_spectrum(values, vectors)
+        solution, tied_part = from_spectrum(values, vectors, widths)
         # A kept value is tied with itself, but the right-hand side has no part along it.
         ties = [xp.sum(xp.abs(system.at(x[:, None])) <= widths, 0) for x in (values, pairs.values)]
         return solution, xp.where(ties[0] > ties[1], tied_part, 0)

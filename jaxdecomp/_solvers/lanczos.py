@@ -40,6 +40,8 @@ Product = Callable[[Array], Array]
 # beyond the last hides if the start barely touches it, so blocks of one or two go on for longer.
 _TOL_SHARE = 0.8
 _NARROW_SHARES = {1: 0.01, 2: 0.1}
+# So it does among many copies of the last value, which share the start between them.
+_TIED_SHARE = 0.01
 
 
 class Krylov(NamedTuple):
@@ -166,7 +168,10 @@ def lanczos(
         residuals = xp.sqrt(xp.abs(reduce_columns([(last.conj() * images).real])[0]))
         noise = eps / 4 * xp.maximum(extremes[0], extremes[1]) + xp.finfo(real).tiny
         allowed = scales * (problem.tolerances(values, extremes[0] + extremes[1]) + noise)
-        ratio = largest(residuals / allowed) / _NARROW_SHARES.get(block, _TOL_SHARE)
+        is_cut_tied = xp.abs(own_values[k - 1] - own_values[k]) <= allowed[-1]
+        is_cut_tied &= state.restarts < 2  # rounding adds copies without end
+        share = _NARROW_SHARES.get(block, _TOL_SHARE) * xp.where(is_cut_tied, _TIED_SHARE, 1.0)
+        ratio = largest(residuals / allowed) / share.astype(real)
         ratio = xp.where(krylov.filled < keep, xp.inf, ratio)
 
         matvecs = state.matvecs + (problem.usable & (state.ratio > 1)) * xp.int32(block) * steps

@@ -141,7 +141,7 @@ def choose(
         if is_svd and short > _MAX_DENSE_SVD and has_davidson:
             careful = "davidson"
         # Forming Aᴴ A takes as long as about short / 20 products, and a large array's are slower.
-        cheap = (300 + 10 * k) * (2.5 if short * long > 6e6 else 1) if on_cpu() else 4096
+        cheap = (300 + 10 * k) * (2.5 if short * long > 6e6 else 1) if on_cpu() else 2048
         double |= is_svd and careful == "dense"
         plan = Plan("lanczos", careful, may_form and short <= cheap, double, warm, block, filtered)
     else:

@@ -112,7 +112,7 @@ def _dense(problem: Problem, last_resort: bool) -> Pairs:
         kept,
         tuple(x[:, :k] for x in vectors),
         residuals[:k],
-        errors[:k],
+        errors[:k] + xp.abs(kept - values[:k]),
         next_value=next_value,
         width=highest + lowest,
         rounding=problem.flat_rounding(xp.maximum(highest, lowest)),

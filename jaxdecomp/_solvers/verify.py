@@ -84,7 +84,7 @@ def judged(
         values,
         vectors,
         residuals.norms,
-        noise + bounds,
+        noise + bounds + xp.abs(values - ritz.values),
         next_value,
         width,
         rounding,
