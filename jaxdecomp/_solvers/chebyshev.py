@@ -105,7 +105,7 @@ def filtered_lanczos(problem: Problem, sizes: Sizes, max_restarts: Array) -> Est
     def run(state: _State) -> _State:
         old, product = state.found, partial(state.filter.apply, problem.operator)
         # An outlier among the wanted values keeps the degree low, and then patience does not pay.
-        restarts = xp.minimum(xp.array(_RESTARTS, xp.int32)[state.runs], 8 * state.filter.degree)
+        restarts = xp.minimum(xp.array(_RESTARTS, xp.int32)[state.runs], 8 * state.filter.degree**2)
         # Nor does it where the cut lies in a tie, since the filter magnifies rounding there.
         last, cut = old.values[problem.k - 1], old.values[problem.k + 1]
         is_tied = xp.abs(last - cut) < problem.tolerances(last, old.highest - old.lowest)
