@@ -98,6 +98,8 @@ def _widened(x: Array, axis: int, terms: int, outputs: tuple[int, int]) -> Array
 def matmul(a: Array, b: Array) -> Array:
     """a b, over any leading axes."""
     terms, (rows, columns) = a.shape[-1], (a.shape[-2], b.shape[-1])
+    if on_host() and max(rows, columns) < _BLOCKED and terms >= _LONG:  # BLAS adds term by term
+        return (a @ b.astype(np.promote_types(b.dtype, float))).astype(np.result_type(a, b))
     if on_host():  # BLAS repacks a large factor for each product, but not for a single vector
         is_narrow = b.ndim == a.ndim == 2 and 1 < b.shape[1] <= 4 and _JOINT <= a.size <= _CACHED
         return (a @ np.ascontiguousarray(b.T)[..., None])[..., 0].T if is_narrow else a @ b
