@@ -41,7 +41,7 @@ def dispatched(function: Function) -> Function:
 
 def on_numpy(function: Callable[..., Any], *arrays: Any, **static: Any) -> Any:
     """`function` on the host, from and to NumPy arrays. What user code closes over stays put."""
-    with using_numpy(), jax.transfer_guard_device_to_host("allow"):
+    with using_numpy(), jax.transfer_guard("allow"):
         given = jax.tree.map(
             lambda x: x if is_program(x) else np.asarray(x), arrays, is_leaf=is_program
         )

@@ -104,7 +104,7 @@ class Function(Operator):
         (length, count), width = block.shape, self._width
         groups = np.zeros((-(-count // width) * width, length), self.dtype)
         groups[:count] = block.T
-        with using_numpy(False), jax.transfer_guard_host_to_device("allow"):
+        with using_numpy(False):
             images = [_product(self, x, adjoint) for x in groups.reshape(-1, width, length)]
         return np.concatenate([np.asarray(x) for x in images])[:count].T
 

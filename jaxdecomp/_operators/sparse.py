@@ -15,13 +15,14 @@ from jaxdecomp._backend import (
     constant,
     loop,
     on_host,
+    stored,
     when,
     xp,
 )
 from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._jax.rules import Along, with_tangent
-from jaxdecomp._linalg.products import squared
+from jaxdecomp._linalg.products import matmul, squared
 from jaxdecomp._operators.base import Operator
 
 # An accelerator keeps the last axis apart, or it would cut that up again in each product.
@@ -146,9 +147,9 @@ class Sparse(Operator):
         if on_host():
             return self.count_by_column(_widened(terms)).astype(terms.dtype)
         order = _sorting(self.columns, self.column_order)
-        stored, run = len(order), math.isqrt(self.size[0]) + 1
-        runs = xp.arange(stored, dtype=self.columns.dtype) // run
-        slots, count = self.columns + _sum_into(stored, order, runs), self.size[1] + stored // run
+        entries, run = len(order), math.isqrt(self.size[0]) + 1
+        runs = xp.arange(entries, dtype=self.columns.dtype) // run
+        slots, count = self.columns + _sum_into(entries, order, runs), self.size[1] + entries // run
         owners = xp.zeros(count, slots.dtype).at[slots].set(self.columns)
         return _sum_into(self.size[1], owners, _sum_into(count, slots, terms))
 
@@ -231,27 +232,27 @@ class _Layout(NamedTuple):
 
 
 def _pack(matrix: Sparse) -> _Layout:
-    row_count, stored = matrix.size[0], len(matrix.data)
+    row_count, entries = matrix.size[0], len(matrix.data)
     rows, columns, data = matrix.rows, matrix.columns, matrix.data
     if not matrix.sorted_by_row:
         order = _sorting(rows, matrix.row_order)
         columns, data = _take(columns, order), _take(data, order)
-    width = min(math.ceil(1.2 * stored / row_count), _MAX_WIDTH)
+    width = min(math.ceil(1.2 * entries / row_count), _MAX_WIDTH)
     lengths = _sum_into(row_count, rows, xp.ones_like(rows))
     ends = xp.cumsum(lengths, dtype=rows.dtype)
     starts = ends - lengths
 
     def chunks(first: Array, end: Array) -> tuple[Slots, Slots]:
         position = first[..., None] + xp.arange(width, dtype=rows.dtype)
-        clipped = xp.minimum(position, stored - 1)
+        clipped = xp.minimum(position, entries - 1)
         inside = position < end[..., None]
         found = xp.where(inside, _take(data, clipped), 0), _take(columns, clipped)
         return found if on_cpu() else (_slots(found[0]), _slots(found[1]))
 
     extra = xp.maximum(lengths - 1, 0) // width
     extra_ends = xp.cumsum(extra, dtype=rows.dtype)
-    per_step = min(_CHUNKS_PER_STEP, (stored // width // _RUN + 1) * _RUN)
-    slot = xp.arange(math.ceil((stored // width + 1) / per_step) * per_step, dtype=rows.dtype)
+    per_step = min(_CHUNKS_PER_STEP, (entries // width // _RUN + 1) * _RUN)
+    slot = xp.arange(math.ceil((entries // width + 1) / per_step) * per_step, dtype=rows.dtype)
     slot = slot.reshape(-1, per_step)
     # Slots past the last chunk fall to the last row, beyond its end, and so come out empty.
     owner = xp.minimum(xp.searchsorted(extra_ends, slot, side="right"), row_count - 1)
@@ -279,7 +280,7 @@ def _gathered(rows: Array, sums: Array) -> Array:
     """
     rows, runs = rows.reshape(-1, _RUN, 1), sums.reshape(-1, _RUN, sums.shape[-1])
     is_with_first = rows == rows[:, :1]
-    first = xp.sum(xp.where(is_with_first, runs, 0), axis=1, keepdims=True)
+    first = matmul(is_with_first.mT.astype(sums.dtype), runs)
     is_first = (np.arange(_RUN) == 0)[None, :, None]
     return xp.where(is_first, first, xp.where(is_with_first, 0, runs)).reshape(sums.shape)
 
@@ -287,7 +288,8 @@ def _gathered(rows: Array, sums: Array) -> Array:
 def _product(layout: _Layout, block: Array) -> Array:
     def add_tail(groups: Array | slice, total: Array) -> Array:
         (data, columns), rows = jax.tree.map(lambda x: x[groups], (layout.tail, layout.tail_rows))
-        return total.at[rows].add(_gathered(rows, _chunk_sums(data, columns, block)))
+        sums = stored(lambda: _chunk_sums(data, columns, block))  # or its gathers do not fuse
+        return total.at[rows].add(_gathered(rows, sums))
 
     head = _chunk_sums(*layout.head, block)
     if not on_cpu():
