@@ -47,6 +47,8 @@ def solve_deflated(
     """A `DeflatedSolve`, given whether a dense decomposition stands behind it."""
     system, kept = problem.deflated(pairs, pairs.values, slice(None)), pairs.vectors[0]
     widths = widths_at_cut(pairs.values, pairs.errors, pairs.next_value)
+    if pairs.dropped is None:  # an iteration resolves no finer gap, and may not have seen a tie
+        widths = xp.maximum(widths, problem.tolerances(pairs.values, pairs.width) / 2)
     widths = system.at(pairs.values - problem.side(pairs.values) * widths)
 
     def from_spectrum(values: Array, vectors: Array, widths: Array) -> tuple[Array, Array]:
