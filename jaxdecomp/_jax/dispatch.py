@@ -52,9 +52,10 @@ def suits_host(tree: Any) -> bool:
     if not on_cpu() or is_tracing(tree) or not jax.sharding.get_abstract_mesh().empty:
         return False
     for leaf in jax.tree.leaves(tree):
-        if isinstance(leaf, Array) and not (
-            isinstance(leaf.sharding, jax.sharding.SingleDeviceSharding)
-            and all(device.platform == "cpu" for device in leaf.devices())
+        # The device of an array on several is its sharding, which has no platform.
+        if isinstance(leaf, Array) and (
+            isinstance(leaf.sharding, jax.NamedSharding)
+            or getattr(leaf.device, "platform", None) != "cpu"
         ):
             return False
     shapes = [np.shape(x) for x in jax.tree.leaves(tree, is_program) if not is_program(x)]

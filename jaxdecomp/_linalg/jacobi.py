@@ -144,7 +144,11 @@ def jacobi_svd(matrices: Array) -> tuple[tuple[Array, Array, Array], Array]:
     (x, scale), info = _scaled(matrices), jnp.finfo(matrices.dtype)
 
     def measure(x: Array) -> Pair:
-        return _total((x * x.conj()).real), _total(x.conj() * x[::-1])
+        # Both columns must see one coupling, or near a tie their rotation is not unitary.
+        across = _total(x.conj() * x[::-1])
+        if jnp.iscomplexobj(x):
+            across = (across + across[::-1].conj()) / 2
+        return _total((x * x.conj()).real), across
 
     x, turns, squares, settled = _sweep(x, measure, _turned)
     lengths = jnp.sqrt(squares)
