@@ -16,7 +16,7 @@ from jaxdecomp._operators.convert import as_operator
 from jaxdecomp._problems.base import Settings, Target
 from jaxdecomp._problems.polar import differentiable
 from jaxdecomp._problems.singular import Singular
-from jaxdecomp._solvers.plan import choose
+from jaxdecomp._solvers.plan import Plan, refuse_densifying
 from jaxdecomp._solvers.polar import polar_factors
 
 
@@ -52,7 +52,7 @@ def polar(a: Any, *, proper: bool = False) -> Array:
             "a rotation is real and square, so proper=True cannot take "
             f"{operator.dtype}{list(operator.shape)}"
         )
-    choose(Singular, operator, target)  # which refuses a huge sparse matrix
+    refuse_densifying(Plan(), operator, target.k, "auto")
     return enforce(_polar(operator, make_settings(operator), proper=bool(proper)), True).factor
 
 

@@ -25,6 +25,7 @@ from jaxdecomp._linalg.random import fold, random_block
 from jaxdecomp._linalg.scaling import column_scales, epsilon, reciprocal
 
 _MAX_PASSES = 16
+# A column whose squared cosines with the others sum to less than this needs no further pass.
 _CLEAN = 1e-6
 
 Project = Callable[[Array], Array]

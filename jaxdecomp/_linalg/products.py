@@ -23,10 +23,16 @@ _LONG = 1024
 _RUN = 64
 # Up to this many entries for each array, a reduction is compiled for few kernels and not for speed.
 _JOINT = 2**15
+# Up to this many entries, the host multiplies by a narrow block one column at a time.
 _CACHED = 2**22
 
 # From this size on, a CPU multiplies complex matrices faster as real ones.
 _SPLIT = 192
+
+
+def as_double(terms: Any) -> Any:
+    """A NumPy array or SciPy matrix, in double precision for a long sum."""
+    return terms.astype(np.promote_types(terms.dtype, float), copy=False)
 
 
 def _fold_rows(
@@ -99,7 +105,7 @@ def matmul(a: Array, b: Array) -> Array:
     """a b, over any leading axes."""
     terms, (rows, columns) = a.shape[-1], (a.shape[-2], b.shape[-1])
     if on_host() and max(rows, columns) < _BLOCKED and terms >= _LONG:  # BLAS adds term by term
-        return (a @ b.astype(np.promote_types(b.dtype, float))).astype(np.result_type(a, b))
+        return (a @ as_double(b)).astype(np.result_type(a, b))
     if on_host():  # BLAS repacks a large factor for each product, but not for a single vector
         is_narrow = b.ndim == a.ndim == 2 and 1 < b.shape[1] <= 4 and _JOINT <= a.size <= _CACHED
         return (a @ np.ascontiguousarray(b.T)[..., None])[..., 0].T if is_narrow else a @ b

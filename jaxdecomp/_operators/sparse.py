@@ -22,16 +22,16 @@ from jaxdecomp._backend import (
 from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._jax.rules import Along, with_tangent
-from jaxdecomp._linalg.products import matmul, squared
+from jaxdecomp._linalg.products import as_double, matmul, squared
 from jaxdecomp._operators.base import Operator
 
 # An accelerator keeps the last axis apart, or it would cut that up again in each product.
 Slots = Array | tuple[Array, ...]
 
 _MAX_WIDTH = 32
-_SHORT_SUM = 128
+_SHORT_SUM = 128  # the most terms that SciPy may add in single precision
 _CHUNKS_PER_STEP = 1024
-_RUN = 64
+_RUN = 64  # chunks that are summed before a scatter
 
 
 def _take(array: Array, index: Array) -> Array:
@@ -92,7 +92,7 @@ class Sparse(Operator):
     def matmul(self, block: Array) -> Array:
         if on_host():
             matrix = scipy.sparse.coo_array(
-                (_widened(self.data), (self.rows, self.columns)), self.size
+                (as_double(self.data), (self.rows, self.columns)), self.size
             )
             return (matrix @ block).astype(np.result_type(self.dtype, block))
         return _sum_into(self.size[0], self.rows, self.data[:, None] * self.at_columns(block))
@@ -145,7 +145,7 @@ class Sparse(Operator):
         runs of about √rows terms are summed first.
         """
         if on_host():
-            return self.count_by_column(_widened(terms)).astype(terms.dtype)
+            return self.count_by_column(as_double(terms)).astype(terms.dtype)
         order = _sorting(self.columns, self.column_order)
         entries, run = len(order), math.isqrt(self.size[0]) + 1
         runs = xp.arange(entries, dtype=self.columns.dtype) // run
@@ -169,10 +169,6 @@ class Sparse(Operator):
         return Sparse(data, rows, columns, self.size, sorted_by_row=True), first
 
 
-def _widened(terms: Any) -> Any:
-    return terms.astype(np.promote_types(terms.dtype, float), copy=False)
-
-
 def _compressed(a: Sparse) -> Any:
     if not a.sorted_by_row:
         return scipy.sparse.csr_array((a.data, (a.rows, a.columns)), a.size)
@@ -191,7 +187,7 @@ class _Compressed(Operator):
     @classmethod
     def of(cls, matrix: Any) -> "_Compressed":
         longest = np.diff(matrix.indptr).max(), np.bincount(matrix.indices).max(initial=0)
-        wide = _widened(matrix) if max(longest) > _SHORT_SUM else matrix
+        wide = as_double(matrix) if max(longest) > _SHORT_SUM else matrix
         return cls(matrix, *(wide if count > _SHORT_SUM else matrix for count in longest))
 
     @property
@@ -273,7 +269,7 @@ def _chunk_sums(data: Slots, columns: Slots, block: Array) -> Array:
     return sum(terms[1:], terms[0])
 
 
-def _gathered(rows: Array, sums: Array) -> Array:
+def _presummed(rows: Array, sums: Array) -> Array:
     """In each run of chunks, the first takes the sums of all that are in its row.
 
     A scatter adds one by one, so a hub's large diagonal would round its other chunks away.
@@ -289,7 +285,7 @@ def _product(layout: _Layout, block: Array) -> Array:
     def add_tail(groups: Array | slice, total: Array) -> Array:
         (data, columns), rows = jax.tree.map(lambda x: x[groups], (layout.tail, layout.tail_rows))
         sums = stored(lambda: _chunk_sums(data, columns, block))  # or its gathers do not fuse
-        return total.at[rows].add(_gathered(rows, sums))
+        return total.at[rows].add(_presummed(rows, sums))
 
     head = _chunk_sums(*layout.head, block)
     if not on_cpu():

@@ -82,7 +82,7 @@ class Arnoldi:
     max_restarts: int = 2**31 - 1
 
     def solve(self, problem: General) -> Pairs:
-        problem = dataclasses.replace(problem, operator=problem.operator.prepared())
+        problem = problem.prepared()
         k, state = problem.k, self._converged(problem)
         rows, small, used, wanted = state.basis.rows, state.vectors, state.used, state.wanted
         core, norm, eps = (

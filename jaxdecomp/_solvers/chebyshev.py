@@ -75,11 +75,9 @@ class Filter(NamedTuple):
 
     def undone(self, values: Array) -> tuple[Array, Array]:
         """The values of A, and the factor by which the filter has magnified their residuals."""
-        is_steep, degree = (values > 1) & (self.degree > 1), self.degree.astype(values.dtype)
-        plain = xp.where(is_steep, xp.cosh(xp.arccosh(xp.maximum(values, 1)) / degree), values)
-        return self.centre + self.radius * plain, xp.where(is_steep, values, 1) / xp.abs(
-            self.radius
-        )
+        beyond, degree = (values > 1) & (self.degree > 1), self.degree.astype(values.dtype)
+        plain = xp.where(beyond, xp.cosh(xp.arccosh(xp.maximum(values, 1)) / degree), values)
+        return self.centre + self.radius * plain, xp.where(beyond, values, 1) / xp.abs(self.radius)
 
 
 class _State(NamedTuple):

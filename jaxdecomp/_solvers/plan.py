@@ -89,6 +89,11 @@ def may_decompose(operator: Operator | Outline) -> bool:
     return not operator.sharded or short * long <= _MAX_COPIED or long >= 8 * short
 
 
+def restarts_before_dense(n: int) -> int:
+    """By then, a dense decomposition would have taken about as long."""
+    return min(max(40, n // 12), 400)
+
+
 def choose(
     kind: type[Problem],
     operator: Operator | Outline,

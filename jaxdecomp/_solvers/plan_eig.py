@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,13 @@ from jaxdecomp._problems.base import Pairs
 from jaxdecomp._problems.general import General
 from jaxdecomp._solvers.arnoldi import Arnoldi
 from jaxdecomp._solvers.direct_eig import DirectEig
-from jaxdecomp._solvers.plan import QUIET_SIZE, Plan, may_decompose, refuse_densifying
+from jaxdecomp._solvers.plan import (
+    QUIET_SIZE,
+    Plan,
+    may_decompose,
+    refuse_densifying,
+    restarts_before_dense,
+)
 
 Stages = tuple[Arnoldi | DirectEig, ...]
 
@@ -44,7 +49,7 @@ def choose_stages(operator: Operator, k: int, method: str) -> Stages:
     runs = (narrow, wide) if wide and narrow.block < k else (narrow,)
     if method != "auto" or not may_decompose(operator):
         return runs
-    limited = [replace(run, max_restarts=min(max(40, n // 12), 400)) for run in runs]
+    limited = [dataclasses.replace(run, max_restarts=restarts_before_dense(n)) for run in runs]
     return *limited[: 1 if n <= _DENSE_EIG else None], DirectEig()
 
 

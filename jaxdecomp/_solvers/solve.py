@@ -24,7 +24,13 @@ from jaxdecomp._rounding import ONE_CHECK_FLOOR, Rounding
 from jaxdecomp._solvers.chebyshev import filtered_lanczos
 from jaxdecomp._solvers.davidson import davidson
 from jaxdecomp._solvers.lanczos import Estimates, lanczos
-from jaxdecomp._solvers.plan import Plan, Route, davidson_block, lanczos_sizes
+from jaxdecomp._solvers.plan import (
+    Plan,
+    Route,
+    davidson_block,
+    lanczos_sizes,
+    restarts_before_dense,
+)
 from jaxdecomp._solvers.verify import judged, may_lack_values, missed_values, small_end
 
 # A value of Aᴴ A within this many eps of its norm may be out of order, whatever its residual.
@@ -140,7 +146,7 @@ def _fast_path(plan: Plan, problem: Problem, start: Array | None) -> Pairs:
         sizes = lanczos_sizes(k, n, problem.storage, plan.block, plan.filtered)
         assert sizes is not None
         # By then, the fallback would have taken about as long.
-        patience = min(max(40, n // 12), 400) if plan.fallback == "dense" else 60
+        patience = restarts_before_dense(n) if plan.fallback == "dense" else 60
         restarts = problem.settings.max_iter
         restarts = xp.minimum(restarts, patience) if plan.fallback else restarts
         product = problem.hermitian_form if gram is None else partial(matmul, gram)
