@@ -168,3 +168,18 @@ def get_rows(rows: Array, start: Any, count: int, axis: int = 0) -> Array:
 def in_use(rows: Array, count: ArrayLike) -> Array:
     """The first `count` rows. Only the host can leave the others out."""
     return rows[:count] if on_host() else rows
+
+
+def for_columns(needed: Array, function: Callable[..., Tree], *arrays: Array) -> Tree:
+    """`function(*arrays)`, which works column by column. The host does only those `needed`."""
+    if not on_host() or needed.all() or not needed.any():
+        return function(*arrays)
+
+    def spread(part: Any) -> Any:
+        if np.ndim(part) == 0:
+            return part
+        whole = np.zeros((*part.shape[:-1], len(needed)), part.dtype)
+        whole[..., needed] = part
+        return whole
+
+    return jax.tree.map(spread, function(*(np.compress(needed, x, axis=-1) for x in arrays)))

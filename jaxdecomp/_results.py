@@ -114,7 +114,7 @@ class EighResult(_Unpacks):
         cls, subspace: Subspace, info: Info, operator: Operator, reference: Array | None
     ) -> "EighResult":
         values, (vectors,) = subspace.pairs(reference)
-        core, _, errors = subspace.unscaled()
+        core, errors = subspace.unscaled()[0], subspace.bounds()
         return cls(values, operator.unflatten(vectors, 1), info, subspace.bases[0], core, errors)
 
     def reconstruct(self, f: Callable[[Array], Array] | None = None) -> Array:
@@ -207,7 +207,8 @@ class SVDResult(_Unpacks):
     ) -> "SVDResult":
         values, (v, u) = subspace.pairs(reference)
         v_rows = jax.tree.map(lambda x: xp.moveaxis(x, -1, 0).conj(), operator.unflatten(v, 1))
-        (right, left), (core, spill, errors) = subspace.bases, subspace.unscaled()
+        (right, left), (core, spill, _) = subspace.bases, subspace.unscaled()
+        errors = subspace.bounds()
         return cls(operator.unflatten(u, 0), values, v_rows, info, left, core, right, spill, errors)
 
     def reconstruct(self, f: Callable[[Array], Array] | None = None) -> Array:

@@ -27,6 +27,19 @@ class Descent(NamedTuple):
     steps: Array
 
 
+class _State(NamedTuple):
+    found: Descent
+    direction: Array  # p
+    image: Array  # M p
+    curvature: Array  # rᴴ M r, a step ago
+    squares: Array  # ‖r‖²
+    active: Array
+
+
+def step_limit(length: int) -> int:
+    return min(1000 + 20 * length, 100_000)
+
+
 def conjugate_residual(
     apply: Callable[[Array], Array],
     rhs: Array,
@@ -40,28 +53,29 @@ def conjugate_residual(
     """
     size = column_scales(rhs)
     rhs = rhs / size
-    target = xp.square(tol) * column_dots(rhs, rhs)
-    limit = min(1000 + 20 * len(rhs), 100_000) if max_steps is None else max_steps
-    State = tuple[Descent, Array, Array, Array, Array]
+    initial = column_dots(rhs, rhs)
+    target = xp.square(tol) * initial
+    limit = step_limit(len(rhs)) if max_steps is None else max_steps
 
-    def step(state: State) -> State:
-        (x, r, solved, flat, steps), direction, image, last_curvature, active = state
+    def step(state: _State) -> _State:
+        (x, r, solved, flat, steps), direction, image, last_curvature, squares, active = state
         applied = apply(r)
         curvature = column_dots(r, applied)
-        flat = flat | (active & (curvature <= min_curvature * column_dots(r, r)))
+        flat = flat | (active & (curvature <= min_curvature * squares))
         active = active & ~flat & xp.isfinite(curvature)
         momentum = (curvature * reciprocal(last_curvature, active)).astype(r.dtype)
         direction, image = r + momentum * direction, applied + momentum * image
         length = (curvature * reciprocal(column_dots(image, image), active)).astype(r.dtype)
         x, r = x + length * direction, r - length * image
-        solved = column_dots(r, r) <= target
-        return Descent(x, r, solved, flat, steps + 1), direction, image, curvature, active & ~solved
+        squares = column_dots(r, r)
+        solved = squares <= target
+        found = Descent(x, r, solved, flat, steps + 1)
+        return _State(found, direction, image, curvature, squares, active & ~solved)
 
-    def unfinished(state: State) -> Array:
-        return xp.any(state[-1]) & (state[0].steps < limit)
+    def unfinished(state: _State) -> Array:
+        return xp.any(state.active) & (state.found.steps < limit)
 
-    zero, solved = xp.zeros_like(rhs), column_dots(rhs, rhs) == 0
+    zero, solved = xp.zeros_like(rhs), initial == 0
     start = Descent(zero, rhs, solved, xp.zeros_like(solved), xp.int32(0))
-    state = (start, zero, zero, xp.ones_like(target), ~solved)
-    end = repeat(unfinished, step, state)[0]
+    end = repeat(unfinished, step, _State(start, zero, zero, initial, initial, ~solved)).found
     return end._replace(solution=end.solution * size, residual=end.residual * size)

@@ -17,12 +17,14 @@ from typing import NamedTuple
 from jax import Array
 
 from jaxdecomp._backend import branch, on_host, repeat, select, xp
+from jaxdecomp._jax.double import in_double
 from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._linalg.full import full_eigh, inverse_cholesky, is_rotated, partial_eigh
 from jaxdecomp._linalg.orthonormal import orthonormalize
 from jaxdecomp._linalg.products import (
     adjoint,
     column_maxima,
+    column_squares,
     column_sums,
     everywhere,
     fused_matmul,
@@ -31,7 +33,6 @@ from jaxdecomp._linalg.products import (
     largest,
     matmul,
     reduce_columns,
-    squared,
 )
 from jaxdecomp._linalg.scaling import epsilon, reciprocal
 from jaxdecomp._linalg.svd import MAX_ROTATED, full_svd, suits_library
@@ -113,7 +114,9 @@ def dense_svd(a: Array, tol: Array, eps: Array | float, usable: Array | None) ->
     if suits_library(*a.shape):
         left, values, right, rotated = full_svd(a)
     else:
-        squares, right = full_eigh(inner(a, a))
+        # On a CPU the wider solver costs less than the second pass that it mostly spares.
+        gram = inner(a, a)
+        squares, right = in_double(full_eigh, gram) if on_cpu() else full_eigh(gram)
         left, values, rotated = xp.zeros_like(a), xp.sqrt(xp.abs(squares)), None
     rows = xp.concatenate([column_maxima(xp.abs(x)) for x in (a, a.T)])
     (first, finest, is_graded), norm = (
@@ -124,8 +127,14 @@ def dense_svd(a: Array, tol: Array, eps: Array | float, usable: Array | None) ->
     def one_pass(state: Decomposition) -> Decomposition:
         v, image = state.vectors[0], matmul(a, state.vectors[0])
         # Column pivoting: a null column that came first would take a share of the others' images.
-        order = xp.argsort(-reduce_columns([squared(image)])[0], stable=True)
-        v, image = v[:, order], image[:, order]
+        squares = column_squares(image)
+
+        def pivoted() -> tuple[Array, Array]:
+            order = xp.argsort(-squares, stable=True)
+            return v[:, order], image[:, order]
+
+        is_sorted = everywhere(xp.append(squares[1:] <= 1.01 * squares[:-1], True))
+        v, image = branch(~is_sorted, pivoted, lambda: (v, image))
         u = orthonormalize(image, xp.uint32(0))
         projected, overlap = xp.triu(inner(u, image)), hermitian_part(inner(v, v))
         bounds = branch(
@@ -189,7 +198,7 @@ def _refined(
 
 def _diagonals(*matrices: Array) -> tuple[Array, ...]:
     eye = xp.eye(len(matrices[0]), dtype=bool)
-    return reduce_columns([xp.where(eye, x.real, 0) for x in matrices])
+    return reduce_columns([xp.where(eye, x.real, 0) for x in matrices], seldom=True)
 
 
 class _Test(NamedTuple):
@@ -216,7 +225,7 @@ class _Test(NamedTuple):
         allowed = self._allowed(tol, passes)
         ratios = xp.where(eye, 0, xp.abs(self.projected) / allowed)
         drift = xp.abs(self.overlap - eye) / (floor / 2 * self.overlap_bounds)
-        squares, worst_drift = reduce_columns([ratios**2], [drift])
+        squares, worst_drift = reduce_columns([ratios**2], [drift], seldom=True)
         rough = ~everywhere((squares <= 1) & (worst_drift <= 1))
 
         def corrected() -> Array:

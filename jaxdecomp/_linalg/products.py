@@ -56,11 +56,14 @@ def column_maxima(a: Array) -> Array:
     return _fold_rows(xp.maximum, xp.max, a, _WRITTEN_OUT)
 
 
-def reduce_columns(sums: Sequence[Any] = (), maxima: Sequence[Any] = ()) -> tuple[Array, ...]:
+def reduce_columns(
+    sums: Sequence[Any] = (), maxima: Sequence[Any] = (), seldom: bool = False
+) -> tuple[Array, ...]:
     """Column sums of some arrays, then column maxima of others, as floats.
 
     XLA makes one kernel of a joint reduction, with all that feeds it, and up to 4 of a plain one.
-    But it runs a plain one several times as fast, which matters for large arrays.
+    But it runs a plain one several times as fast, which matters for large arrays, unless it is
+    `seldom` run.
     """
     arrays, steps = (
         xp.broadcast_arrays(*sums, *maxima),
@@ -68,13 +71,13 @@ def reduce_columns(sums: Sequence[Any] = (), maxima: Sequence[Any] = ()) -> tupl
     )
     dtype, shape = next((x.dtype for x in arrays if x.dtype.kind == "f"), float), arrays[0].shape
     arrays = [x.astype(dtype, copy=False) for x in arrays]
-    is_large = arrays[0].size > _JOINT * len(arrays)
+    is_large = arrays[0].size > _JOINT * len(arrays) and not seldom
     if len(shape) == 2 and (on_host() or is_large or shape[0] <= _WRITTEN_OUT):
         plain = [column_sums] * len(sums) + [column_maxima] * len(maxima)
         return tuple(reduction(x) for reduction, x in zip(plain, arrays, strict=True))
     if len(arrays) == 1:  # XLA would take a lone array's for a plain one
         found, none = reduce_columns(
-            [*sums, *[0.0] * len(sums)], [*maxima, *[-xp.inf] * len(maxima)]
+            [*sums, *[0.0] * len(sums)], [*maxima, *[-xp.inf] * len(maxima)], seldom
         )
         return (steps[0](found, none),)
     starts = [xp.array(0 if step is xp.add else -xp.inf, dtype) for step in steps]
@@ -168,8 +171,18 @@ def squared(a: Array) -> Array:
 
 
 def column_dots(a: Array, b: Array) -> Array:
-    """Re(aⱼᴴ bⱼ) for each column j."""
-    return column_sums((a.conj() * b).real)
+    """Re(aⱼᴴ bⱼ) for each column j. The host sums runs of products without storing them."""
+    if not on_host() or a.size < _JOINT or a.ndim != 2 or a.shape != b.shape:
+        return column_sums((a.conj() * b).real)
+    whole = len(a) // _RUN * _RUN
+    runs = (x[:whole].reshape(_RUN, -1, x.shape[1]) for x in (a.conj(), b))
+    rest = a[whole:].conj() * b[whole:]
+    return column_sums(xp.vstack([xp.einsum("ijk,ijk->jk", *runs), rest]).real)
+
+
+def column_squares(a: Array) -> Array:
+    """‖aⱼ‖² for each column j, by one kernel."""
+    return column_dots(a, a) if on_host() else reduce_columns([squared(a)])[0]
 
 
 def column_norms(a: Array) -> Array:
@@ -213,7 +226,8 @@ def _reduce_all(sums: Sequence[Array] = (), maxima: Sequence[Array] = ()) -> tup
     if (shape := (*sums, *maxima)[0].shape)[1:] and max(shape) <= _WRITTEN_OUT:
         found = reduce_columns(sums, maxima)
         groups = found[: len(sums)], found[len(sums) :]
-    return tuple(x[0] for x in reduce_columns(*([x.reshape(-1, 1) for x in xs] for xs in groups)))
+    sums, maxima = ([x.reshape(-1, 1) for x in xs] for xs in groups)
+    return tuple(x[0] for x in reduce_columns(sums, maxima))
 
 
 def largest(a: Array) -> Array:

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxdecomp._backend import xp
-from jaxdecomp._linalg.products import reduce_columns, squared
+from jaxdecomp._linalg.products import column_squares
 
 
 def _mix(x: Array) -> Array:
@@ -48,5 +48,5 @@ def fill_block(vectors: Array, width: int, seed: Array) -> Array:
     """`vectors`, cut or padded to `width` columns, with noise for missing or zero columns."""
     vectors = vectors[:, :width]
     vectors = xp.pad(vectors, ((0, 0), (0, width - vectors.shape[1])))
-    usable = reduce_columns([squared(vectors)])[0] > 0  # and not NaN
+    usable = column_squares(vectors) > 0  # and not NaN
     return xp.where(usable, vectors, random_block(seed, (len(vectors), width), vectors.dtype))

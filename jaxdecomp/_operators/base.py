@@ -209,13 +209,17 @@ class HermitianPart(Operator):
         return self.base if self.shift is None else self.base.shifted(self.shift)
 
     def matmul(self, block: Array) -> Array:
-        def averaged() -> Array:
-            a = self._shifted()
-            return (a.matmul(block) + a.rmatmul(block)) / 2
+        def averaged(a: Operator, image: Array | None = None) -> Array:
+            return ((a.matmul(block) if image is None else image) + a.rmatmul(block)) / 2
 
         if self.irregular is None:
-            return averaged()
-        return branch(self.irregular, averaged, lambda: self.base.matmul(block))
+            return averaged(self._shifted())
+        if self.shift is None:  # both branches share one product
+            image = self.base.matmul(block)
+            return branch(self.irregular, lambda: averaged(self.base, image), lambda: image)
+        return branch(
+            self.irregular, lambda: averaged(self._shifted()), lambda: self.base.matmul(block)
+        )
 
     rmatmul = matmul
 

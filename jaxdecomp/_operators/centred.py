@@ -5,7 +5,8 @@ are (1, d). Rows whose factor is zero are dropped, whatever they hold.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -27,6 +28,11 @@ from jaxdecomp._operators.sparse import Sparse
 Elementwise = Callable[[Array], Array]
 
 
+def _is_neutral(row: Array, value: int) -> bool:
+    """Whether the host, which fuses nothing, can spare a pass over the data."""
+    return on_host() and bool((row == value).all())
+
+
 @pytree
 class CentredDense(Dense):
     """`origin`, a typical row, comes off first. That is exact, however large the mean."""
@@ -40,12 +46,16 @@ class CentredDense(Dense):
 
     def unweighted(self) -> Array:
         deviations = self.matrix - self.origin
-        deviations -= self.offset  # in place, on the host
+        if not _is_neutral(self.offset, 0):
+            deviations -= self.offset  # in place, on the host
         deviations = xp.where(self.row != 0, deviations, 0) if self.weighted else deviations
-        deviations *= self.column
+        if not _is_neutral(self.column, 1):
+            deviations *= self.column
         return deviations
 
     def entries(self) -> Array:
+        if not self.weighted:  # all rows have one factor
+            return dataclasses.replace(self, column=self.column * self.row[:1]).unweighted()
         entries = self.unweighted()
         entries *= self.row
         return entries
@@ -57,25 +67,29 @@ class CentredDense(Dense):
             entries -= self.row * (inner(self.row, entries) * reciprocal(inner(self.row, self.row)))
         return Dense(entries, spread=self.spread)
 
-    def column_sums(self, weights: Array, f: Elementwise) -> Array:
-        """Σᵢ weightᵢ f(zᵢⱼ), with the rows' own factors left out of z."""
+    def column_sums(self, weights: Array, fs: Sequence[Elementwise]) -> list[Array]:
+        """Σᵢ weightᵢ f(zᵢⱼ) for each f, with the rows' own factors left out of z."""
         (count, width), size = self.shape, max(CACHED_ENTRIES // self.shape[1], 2)
 
-        def whole() -> Array:
+        def whole(f: Elementwise) -> Array:
             terms = f(self.unweighted())
             terms = weights.astype(terms.dtype) * terms if self.weighted else terms
             return xp.sum(terms, axis=0, keepdims=True)
 
-        def of_slab(slab: tuple[CentredDense, Array]) -> Array:
-            terms = f(slab[0].unweighted())
-            return matmul(slab[1].T.astype(terms.dtype), terms)
+        def of_slab(slab: tuple[CentredDense, Array]) -> list[Array]:
+            z = slab[0].unweighted()
+            return [matmul(slab[1].T.astype(terms.dtype), terms) for terms in (f(z) for f in fs)]
+
+        def in_slabs(size: int) -> list[Array]:
+            return sum_over_slabs(of_slab, (self, weights), count, 0, size)
 
         if on_host():
-            return sum_over_slabs(of_slab, (self, weights), count, 0, max(size // 4, 2))
+            return in_slabs(max(size // 2, 2))
         # A CPU fuses no selection into a sum, and is slow at short sums.
         if self.sharded or not (self.weighted or count < width):
-            return stored(whole) if count > size else whole()  # or the sums would share a copy
-        return by_platform(lambda: sum_over_slabs(of_slab, (self, weights), count, 0, size), whole)
+            # Unless each is stored, the sums share a copy.
+            return [stored(partial(whole, f)) if count > size else whole(f) for f in fs]
+        return by_platform(partial(in_slabs, size), lambda: list(map(whole, fs)))
 
 
 @pytree
@@ -109,8 +123,11 @@ class CentredImplicitly(Operator):
     def prepared(self, adjoint: bool = True) -> "CentredImplicitly":
         return dataclasses.replace(self, base=self.base.prepared(adjoint))
 
-    def column_sums(self, weights: Array, f: Elementwise) -> Array:
-        """Σᵢ weightᵢ f(zᵢⱼ), with the rows' own factors left out of z."""
+    def column_sums(self, weights: Array, fs: Sequence[Elementwise]) -> list[Array]:
+        """As for dense data."""
+        return [self._column_sums(weights, f) for f in fs]
+
+    def _column_sums(self, weights: Array, f: Elementwise) -> Array:
         if not isinstance(self.base, Sparse):
             unweighted = dataclasses.replace(self, row=xp.ones_like(self.row))
             return unweighted.by_columns(lambda z: xp.sum(weights * f(z), axis=0, keepdims=True))

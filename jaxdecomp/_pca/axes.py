@@ -12,7 +12,7 @@ from jaxdecomp._failure import Info, rescaled
 from jaxdecomp._jax.rules import vanishing
 from jaxdecomp._linalg.products import adjoint, inner, matmul, real_diagonal, squared
 from jaxdecomp._linalg.scaling import epsilon, power_of_two, reciprocal, root
-from jaxdecomp._pca.data import length
+from jaxdecomp._pca.data import length, share_and_spare
 from jaxdecomp._pca.result import PCAResult
 from jaxdecomp._rounding import CANCELLED, CONSTANT, MAX_FLOOR, NULL
 from jaxdecomp._subspace.matrix_function import Curve, hermitian_function
@@ -81,7 +81,8 @@ def pca_result(
         size = scaling.size.astype(encoder.dtype)
         encoder, decoder = power(-0.5) / size, power(0.5) * size
     deviations = axes.deviations * scaling.size
-    sqrt_degrees = root(reciprocal(concentration) - 1)  # √(n − 1), for the effective n
+    share, spare = share_and_spare(concentration)
+    sqrt_degrees = root(spare / share)  # √(n − 1), for the effective n
     return PCAResult(
         components=adjoint(axes.vectors),
         explained_variance=deviations**2,

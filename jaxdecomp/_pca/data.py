@@ -134,7 +134,7 @@ class Summary(NamedTuple):
     variance: Array  # divided by n, in units of `unit`²
     resolution: Array  # the rounding error of one entry
     weight: Array  # Σ w
-    concentration: Array  # Σ w² / (Σ w)², which is 1 / n for equal weights
+    concentration: Array  # of the weights, as `concentrated` gives it
     faint: Array | None  # (n, 1): rows whose weight is far below the largest
     status: Array
 
@@ -144,10 +144,34 @@ def length(unit: Array) -> Array:
     return xp.where(unit == 0, 1, unit)
 
 
+def concentrated(share: Array, spare: Array) -> Array:
+    """c = Σ w² / (Σ w)², which is 1 / n for equal weights, in a form that keeps 1 − c too.
+
+    Given both, it is c up to a half, and c − 1 beyond, where one row has nearly all the weight.
+    """
+    return xp.where(share <= 0.5, share, -spare)
+
+
+def share_and_spare(concentration: Array) -> tuple[Array, Array]:
+    """The inverse of `concentrated`."""
+    is_plain = concentration > 0
+    return (
+        xp.where(is_plain, concentration, 1 + concentration),
+        xp.where(is_plain, 1 - concentration, -concentration),
+    )
+
+
+def concentration_of(shares: Array) -> Array:
+    """For weights that add up to 1 along the first axis. 1 − c is Σ p (1 − p)."""
+    is_dominant = shares > 0.5
+    others = xp.where(is_dominant, xp.sum(xp.where(is_dominant, 0, shares), axis=0), 1 - shares)
+    return concentrated(xp.sum(shares**2, axis=0), xp.sum(shares * others, axis=0))
+
+
 def bessel(concentration: Array) -> Array:
     """n / (n − 1) for weighted rows; 0 where at most one row has weight."""
-    spare = 1 - concentration
-    return reciprocal(spare, spare > 4 * epsilon(spare.dtype))
+    spare = share_and_spare(concentration)[1]
+    return reciprocal(spare, spare > xp.finfo(spare.dtype).tiny / epsilon(spare.dtype))
 
 
 def summarize(data: Data, weights: Array | None, center: bool) -> Summary:
@@ -159,23 +183,27 @@ def summarize(data: Data, weights: Array | None, center: bool) -> Summary:
     w = given[:, None] / weight_unit
     per_weight = reciprocal(xp.sum(w))
 
-    def average(centred: Centred, f: Elementwise) -> Array:
-        total = centred.column_sums(w, f)
-        return total * per_weight.astype(total.dtype)
+    concentration = xp.full_like(per_weight, 1 / count)
+    if weights is not None:
+        concentration = concentration_of(w[:, 0] * per_weight)
+
+    def averages(centred: Centred, *fs: Elementwise) -> list[Array]:
+        return [total * per_weight.astype(total.dtype) for total in centred.column_sums(w, fs)]
 
     # Deviations from one of the entries are exact, and exactly zero in a constant column.
     zero = xp.zeros((1, width), dtype)
     origin, origin_low = _origin(data, weights) if center else (zero, zero)
     centred = shifted(data, origin, origin_low, None if weights is None else w > 0)
-    offset = average(centred, lambda z: z) if center else zero
-    spread = average(constant(centred), xp.abs)
-    unit = power_of_two(spread)
+    offset, spread = averages(centred, lambda z: z, lambda z: xp.abs(constant(z)))
+    offset = offset if center else zero
+    # The deviations from a dominant row have little weight, but not a small size.
+    unit = power_of_two(spread * xp.maximum(bessel(concentration), 1) if center else spread)
     centred = dataclasses.replace(
         centred, offset=centred.offset + offset, column=(1 / unit).astype(dtype)
     )
     if isinstance(centred, CentredDense):
         centred = dataclasses.replace(centred, centred=center)
-    variance = average(centred, squared)
+    (variance,) = averages(centred, squared)
     mean, mean_low = split_sum(origin, origin_low + offset)
     return Summary(
         deviations=dataclasses.replace(centred, row=root(w * per_weight).astype(dtype)),
@@ -185,7 +213,7 @@ def summarize(data: Data, weights: Array | None, center: bool) -> Summary:
         variance=xp.maximum(variance, 0),
         resolution=xp.abs(constant(mean)) * epsilon(dtype) ** (1 + (data.low is not None)),
         weight=xp.sum(given),
-        concentration=xp.sum((w * per_weight) ** 2),
+        concentration=concentration,
         faint=None if weights is None else w < _FAINT,
         status=first_fault(
             weight_fault(given),
@@ -197,7 +225,8 @@ def summarize(data: Data, weights: Array | None, center: bool) -> Summary:
 def _origin(data: Data, weights: Array | None) -> tuple[Array, Array]:
     """An entry of each column, and its low part; zeros if no row has weight.
 
-    It is the smallest of three, since subtracting an outlier would round all the others away.
+    It is the smallest of three, since subtracting an outlier would round all the others away. But
+    a row with most of the weight lies nearest to the mean, whatever its size.
     """
     operator, low = constant(data)
     count, width = operator.shape
@@ -207,7 +236,9 @@ def _origin(data: Data, weights: Array | None) -> tuple[Array, Array]:
     rows: Any = 0, count // 2, count - 1
     if weights is not None:
         live = weights > 0
-        rows = xp.argmax(live), xp.argmax(weights), count - 1 - xp.argmax(live[::-1])
+        heaviest, is_dominant = xp.argmax(weights), xp.max(weights) > 0.9 * xp.sum(weights)
+        rows = xp.argmax(live), heaviest, count - 1 - xp.argmax(live[::-1])
+        rows = [xp.where(is_dominant, heaviest, row) for row in rows]
 
     def pick(entries: Array, row: Array | int) -> Array:
         if isinstance(operator, Sparse):

@@ -21,7 +21,7 @@ from jaxdecomp._linalg.random import fill_block
 from jaxdecomp._linalg.scaling import epsilon, power_of_two, reciprocal, root
 from jaxdecomp._operators.dense import Dense
 from jaxdecomp._pca.axes import Axes, Recipe, Scaling, choose_scaling, pca_result
-from jaxdecomp._pca.data import Data, bessel, split_sum, weight_fault
+from jaxdecomp._pca.data import Data, bessel, concentration_of, split_sum, weight_fault
 from jaxdecomp._pca.likelihood import Gaussian, improved, posterior
 from jaxdecomp._pca.result import PCAResult
 from jaxdecomp._pipeline import decompose
@@ -79,7 +79,7 @@ def _prepared(data: Data, given: Array | None, recipe: Recipe) -> tuple[_Table, 
     variance = jnp.sum(shares * squared(x), axis=0)
     scaling = choose_scaling(
         jnp.where(largest > 0, power_of_two(largest), 0),
-        variance * bessel(jnp.sum(shares**2, axis=0)),
+        variance * bessel(concentration_of(shares)),
         jnp.abs(origin) * epsilon(real) ** (1 + (data.low is not None)),
         recipe.standardize,
     )
@@ -90,7 +90,7 @@ def _prepared(data: Data, given: Array | None, recipe: Recipe) -> tuple[_Table, 
     )
     table = _Table(jnp.where(seen, x * scaling.factor, jnp.nan), weights)
     spread = lax.stop_gradient(jnp.sqrt(variance) * scaling.factor)
-    return table, _Columns(origin, offset, scaling, spread, jnp.sum(weights**2), status)
+    return table, _Columns(origin, offset, scaling, spread, concentration_of(weights[:, 0]), status)
 
 
 class _Units(NamedTuple):

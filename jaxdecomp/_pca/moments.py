@@ -17,9 +17,11 @@ from jaxdecomp._operators.convert import as_numbers
 from jaxdecomp._pca.data import (
     Data,
     bessel,
+    concentrated,
     is_array_like,
     length,
     samples,
+    share_and_spare,
     split_sum,
     summarize,
 )
@@ -44,7 +46,7 @@ class Moments:
     weight: Array
     mean: Array
     _mean_low: Array  # the rounding error of `mean`, which keeps a merge exact at any offset
-    _concentration: Array  # Σ w² / (Σ w)²
+    _concentration: Array  # Σ w² / (Σ w)², or above a half, that less 1
     _unit: Array  # each column's length scale: a power of two, or 0 for a constant column
     _spread: Array  # the covariance divided by n, in those units
     _resolution: Array  # the rounding error of one entry in each column
@@ -161,10 +163,13 @@ def _merge_member(first: Moments, second: Moments) -> Moments:
     spread, step = in_new_units(first), delta / unit.astype(dtype)
     # As a small correction to C₁, so that the rounding of p does not build up over a stream.
     change = in_new_units(second) - spread + p.astype(dtype) * step.conj()[:, None] * step
+    shares, spares = share_and_spare(xp.stack([first._concentration, second._concentration]))
     return Moments(
         weight,
         *split_sum(first.mean, first._mean_low + q.astype(dtype) * delta),
-        p**2 * first._concentration + q**2 * second._concentration,
+        concentrated(
+            p**2 * shares[0] + q**2 * shares[1], p**2 * spares[0] + q**2 * spares[1] + 2 * p * q
+        ),
         xp.where(size == 0, 0, unit),
         spread + q.astype(dtype) * change,
         xp.maximum(first._resolution, second._resolution),

@@ -14,7 +14,7 @@ from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._jax.rules import linear_solve
 from jaxdecomp._linalg.conjugate_residual import Descent
 from jaxdecomp._linalg.dense import Decomposition
-from jaxdecomp._linalg.products import reduce_columns, squared
+from jaxdecomp._linalg.products import column_squares, reduce_columns
 from jaxdecomp._linalg.random import fold, random_block, seed_from
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.validation import Validation, mixture_error, with_mixture
@@ -60,7 +60,7 @@ class Ritz(NamedTuple):
 
     @property
     def residual_norms(self) -> Array:
-        norms = [reduce_columns([squared(residual)])[0] for residual in self.residuals]
+        norms = [column_squares(residual) for residual in self.residuals]
         return xp.sqrt(xp.maximum(norms[0], norms[-1]))
 
     def with_quotients(self) -> "Ritz":
@@ -89,6 +89,8 @@ class Pairs(NamedTuple):
     # By-products that make the derivative cheaper.
     dropped: tuple[Array, Array] | None = None  # all other values, and their vectors V
     gram: Array | None = None  # Aᴴ A
+    # What each value may be off by beyond `errors`, if its vector mixes a cluster that went unseen.
+    slack: Array | None = None
     conditions: Array | None = None  # of the values, where they may exceed 1
 
 
@@ -239,7 +241,8 @@ class Problem(abc.ABC):
         return xp.where(norm > 0, norm, 1)
 
     def resolution(self, pairs: Pairs) -> Resolution:
-        return Resolution(pairs.errors, self.side(pairs.values), pairs.width)
+        slack = 0.0 if pairs.slack is None else pairs.slack
+        return Resolution(pairs.errors, self.side(pairs.values), pairs.width, slack=slack)
 
     def flat_rounding(self, norm: Array | None = None) -> Rounding:
         return Rounding.flat(self.lengths, self.validation.eps, self.validation.noise, norm)
@@ -273,7 +276,7 @@ class Problem(abc.ABC):
 
     # Beyond the kept pairs.
 
-    def deflated(self, pairs: Pairs, shifts: Array, nearest: slice) -> Deflated:
+    def deflated(self, pairs: Pairs, shifts: Array, nearest: Array | slice) -> Deflated:
         """The systems for `shifts`. `nearest` picks the kept pair that each belongs to."""
         raise NotImplementedError
 

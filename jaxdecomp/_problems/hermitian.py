@@ -116,7 +116,7 @@ class Hermitian(Problem):
             rows = xp.maximum(xp.abs(self.diagonal), rows / 32)
         return xp.where(helps, xp.sqrt(sizes / (rows + xp.abs(values) + rounding.eps * sizes)), 1)
 
-    def deflated(self, pairs: Pairs, shifts: Array, nearest: slice) -> Deflated:
+    def deflated(self, pairs: Pairs, shifts: Array, nearest: Array | slice) -> Deflated:
         """±(shift·B − A) outside the kept vectors, over the pair's size; along them, about 1."""
         (kept,), size, operator = (
             pairs.vectors,

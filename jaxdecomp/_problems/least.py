@@ -29,7 +29,7 @@ class Least(Singular):
         carried = kept.vectors[1] * xp.maximum(kept.values, rounding)
         return xp.hstack([xp.where(xp.isfinite(kept.values), carried, old), new])
 
-    def deflated(self, pairs: Pairs, shifts: Array, nearest: slice) -> Deflated:
+    def deflated(self, pairs: Pairs, shifts: Array, nearest: Array | slice) -> Deflated:
         """Aᴴ A − bar² outside the kept vectors, in units of the first dropped value."""
         right, operator, unit = pairs.vectors[0], self.operator.prepared(), self._unit(pairs)
 

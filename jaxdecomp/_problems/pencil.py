@@ -15,7 +15,12 @@ from jaxdecomp._jax.pytree import pytree
 from jaxdecomp._jax.rules import deferred
 from jaxdecomp._linalg.conjugate_residual import conjugate_residual
 from jaxdecomp._linalg.full import inverse_cholesky
-from jaxdecomp._linalg.products import inner, largest, matmul, reduce_columns, squared
+from jaxdecomp._linalg.products import (
+    column_squares,
+    inner,
+    largest,
+    matmul,
+)
 from jaxdecomp._linalg.random import random_block
 from jaxdecomp._linalg.scaling import power_of_two, reciprocal
 from jaxdecomp._operators.base import Operator
@@ -133,7 +138,7 @@ class Pencil(Hermitian):
 
 
 def _lengths(block: Array) -> Array:
-    return xp.sqrt(reduce_columns([squared(block)])[0])
+    return xp.sqrt(column_squares(block))
 
 
 def _normalised(vectors: Sides) -> tuple[Sides, Array]:

@@ -122,7 +122,7 @@ class Singular(Problem):
     def _left_span(self, kept: Ritz, image: Array, seed: Array) -> Array:
         return image
 
-    def deflated(self, pairs: Pairs, shifts: Array, nearest: slice) -> Deflated:
+    def deflated(self, pairs: Pairs, shifts: Array, nearest: Array | slice) -> Deflated:
         """1 − Aᴴ A / shift², with the kept vectors taken out on both sides of both products."""
         (right, left), operator = pairs.vectors, self.operator.prepared()
         inverse = reciprocal(shifts, shifts > NULL * pairs.errors[nearest])

@@ -16,14 +16,15 @@ from typing import NamedTuple
 import jax
 from jax import Array
 
-from jaxdecomp._backend import repeat, select, xp
+from jaxdecomp._backend import for_columns, repeat, select, xp
+from jaxdecomp._linalg.conjugate_residual import step_limit
 from jaxdecomp._linalg.orthonormal import orthonormalize
 from jaxdecomp._linalg.products import everywhere, largest, project_out
 from jaxdecomp._linalg.random import fill_block, fold, random_block
 from jaxdecomp._problems.base import Pairs, Problem, Ritz
-from jaxdecomp._rounding import FLOOR, MAX_FLOOR, Rounding
-from jaxdecomp._solvers.deflated import search
-from jaxdecomp._solvers.verify import judged, missed_values
+from jaxdecomp._rounding import FLOOR, MAX_FLOOR, Rounding, Sides
+from jaxdecomp._solvers.deflated import Search, search
+from jaxdecomp._solvers.verify import judged, probe_count, probing
 
 # A solve lowers its residual by a factor in this range: by no more than the vector is off, since
 # the step is one of Newton's method, nor than it takes to finish.
@@ -47,13 +48,49 @@ class _State(NamedTuple):
     iterations: Array  # common to the batch
 
 
+class _Systems(NamedTuple):
+    """One for each column: its correction equation, or at the end, a probe for missed values."""
+
+    deflated: Sides
+    shifts: Array
+    nearest: Array  # the pair that each belongs to
+    rhs: Array
+    reductions: Array
+    is_open: Array
+    max_steps: Array
+
+    def solve(self, problem: Problem, pairs: Pairs) -> Search:
+        def solve(shifts: Array, nearest: Array, rhs: Array, reductions: Array) -> Search:
+            system = problem.deflated(pairs._replace(vectors=self.deflated), shifts, nearest)
+            return search(system, rhs, reductions, self.max_steps)
+
+        rhs = xp.where(self.is_open, self.rhs, 0)
+        return for_columns(self.is_open, solve, self.shifts, self.nearest, rhs, self.reductions)
+
+
+def _probing(problem: Problem, found: Pairs, like: _Systems, seed: Array) -> _Systems:
+    """The guards are not deflated here, since a part of what is missing may lie along them."""
+    columns = like.nearest
+    shifts, probes, tol = probing(problem, found, len(columns), fold(seed, 1))
+    return _Systems(
+        tuple(xp.where(columns < problem.k, x, 0) for x in like.deflated),
+        shifts,
+        xp.full_like(columns, problem.k - 1),
+        probes,
+        xp.full_like(like.reductions, tol),
+        columns < probe_count(problem),
+        xp.full_like(like.max_steps, step_limit(len(probes))),
+    )
+
+
 def davidson(
     problem: Problem, block: int, start: Array | None, grading: Rounding | None, may_miss: bool
 ) -> Pairs:
     """If its start or preconditioner `may_miss` a value, it searches for one at the end."""
     problem, k, seed = problem.prepared(), problem.k, problem.settings.seed(5)
     n, real, max_iter = problem.lengths[0], problem.shift.dtype, problem.settings.max_iter
-    is_wanted = xp.arange(block) < k
+    columns = xp.arange(block, dtype=xp.int32)
+    is_wanted = columns < k
     grading = grading or problem.equilibrated(problem.flat_rounding(), problem.usable)
 
     def iterate(state: _State) -> _State:
@@ -76,33 +113,34 @@ def davidson(
         )
 
         is_met = found.converged
-
         # Guards aim at the last wanted value, since their own have no gap to go by.
         shifts = ritz.values
         if problem.target.which != "magnitude":
             shifts = xp.where(is_wanted, shifts, shifts[k - 1])
         spent = old.matvecs // block
-        is_open = state.active & ~found.converged & ~is_done
-        residuals = ritz.residuals[0]
-        system = problem.deflated(every, shifts, slice(None))
-        solved = search(
-            system,
-            xp.where(is_open, residuals, 0),
-            xp.clip(xp.maximum(angles, 0.5 / xp.maximum(ratios, 16)), *_REDUCTIONS),
+        reductions = xp.clip(xp.maximum(angles, 0.5 / xp.maximum(ratios, 16)), *_REDUCTIONS)
+        systems = _Systems(
+            every.vectors,
+            shifts,
+            columns,
+            ritz.residuals[0],
+            reductions,
+            state.active & ~is_met & ~is_done,
             xp.maximum(_STEPS, spent // 6),
         )
-        corrections = xp.where(is_open, solved.vectors, system.damping**2 * residuals)
-        matvecs = old.matvecs + len(problem.lengths) * (solved.matvecs + 2 * block)
-        active = state.active & ~found.converged & ~xp.isnan(ratio)
+        is_probing = state.active & is_met & may_miss
         if may_miss:
-            missed = missed_values(problem, found, state.active & found.converged, fold(stream, 1))
-            lacking = fill_block(xp.where(missed.flat, missed.vectors, 0), block, stream)
-            corrections, matvecs = (
-                select(found.converged, lacking, corrections),
-                matvecs + missed.matvecs,
-            )
-            active |= ~everywhere(~missed.flat)
-            found = found._replace(converged=found.converged & everywhere(missed.solved))
+            systems = select(is_probing, _probing(problem, found, systems, stream), systems)
+        solved = systems.solve(problem, every)
+        damping = problem.deflated(every, shifts, columns).damping
+        corrections = xp.where(systems.is_open, solved.vectors, damping**2 * ritz.residuals[0])
+        matvecs = old.matvecs + len(problem.lengths) * (solved.matvecs + 2 * block)
+        active = state.active & ~is_met & ~xp.isnan(ratio)
+        if may_miss:
+            lacking = fill_block(xp.where(solved.flat, solved.vectors, 0), block, stream)
+            corrections = select(is_probing, lacking, corrections)
+            active |= is_probing & ~everywhere(~solved.flat)
+            found = found._replace(converged=is_met & everywhere(solved.solved | ~systems.is_open))
 
         stalled = (ratio * state.floor <= MAX_FLOOR) & (
             ratio > xp.maximum(_STALLED * state.ratio, 1)
@@ -130,7 +168,7 @@ def davidson(
     first = _State(
         Ritz(xp.full(block, infinite), sides, sides, vectors if problem.has_mass else None),
         corrections=random_block(fold(seed, 2**20), (n, block), vectors.dtype),
-        best=_first(blank, k),
+        best=_first(blank._replace(slack=zeros), k),
         floor=xp.asarray(FLOOR * len(problem.lengths) ** 2, real),
         ratio=infinite,
         extra=none,
@@ -141,7 +179,7 @@ def davidson(
 
 
 def _first(pairs: Pairs, k: int) -> Pairs:
-    names = "values", "vectors", "residuals", "errors"
+    names = "values", "vectors", "residuals", "errors", "slack"
     return pairs._replace(
         **jax.tree.map(lambda x: x[..., :k], {name: getattr(pairs, name) for name in names})
     )

@@ -31,7 +31,7 @@ from jaxdecomp._solvers.plan import (
     lanczos_sizes,
     restarts_before_dense,
 )
-from jaxdecomp._solvers.verify import judged, may_lack_values, missed_values, small_end
+from jaxdecomp._solvers.verify import is_complete, judged, may_lack_values, probe_count, small_end
 
 # A value of Aᴴ A within this many eps of its norm may be out of order, whatever its residual.
 _RESOLVED = 100
@@ -83,6 +83,7 @@ def _careful(
         preconditioned = getattr(problem, "preconditioner", None) is not None
         may_miss = preconditioned or start is not None or problem.target.which == "magnitude"
         block = davidson_block(problem.k, problem.lengths[0], problem.storage, preconditioned)
+        block = max(block, probe_count(problem))
         if not plan.double or problem.target.which == "smallest":
             return davidson(problem, block, problem.start, rounding, may_miss)
         # Centring has spread an outlier's size over all rows, so the input's floor says too little.
@@ -126,6 +127,7 @@ def _dense(problem: Problem, last_resort: bool) -> Pairs:
         matvecs=xp.int32(len(values)),
         restarts=xp.int32(0),
         dropped=(values[k:], vectors[0][:, k:]),
+        slack=xp.zeros_like(kept),
     )
 
 
@@ -170,11 +172,9 @@ def _fast_path(plan: Plan, problem: Problem, start: Array | None) -> Pairs:
     is_rare = block >= min(k, 4) and problem.target.which != "magnitude"
     if start is None and (is_rare or plan.fallback == "davidson"):
         return pairs._replace(converged=pairs.converged & ~doubtful)
-    missed = missed_values(problem, pairs, pairs.converged & doubtful, problem.settings.seed(6))
-    return pairs._replace(
-        converged=pairs.converged & everywhere(missed.solved),
-        matvecs=pairs.matvecs + missed.matvecs,
-    )
+    needed = pairs.converged & doubtful
+    complete, matvecs = is_complete(problem, pairs, needed, problem.settings.seed(6))
+    return pairs._replace(converged=pairs.converged & complete, matvecs=pairs.matvecs + matvecs)
 
 
 def _verified(problem: Problem, found: Estimates) -> Pairs:

@@ -21,7 +21,7 @@ from jaxdecomp._linalg.random import random_block
 from jaxdecomp._linalg.scaling import epsilon
 from jaxdecomp._problems.base import Pairs, Problem, Ritz
 from jaxdecomp._rounding import NULL, OVERLOOKED, Rounding
-from jaxdecomp._solvers.deflated import Search, search
+from jaxdecomp._solvers.deflated import search
 
 _PROBES = 2
 # A smallest value may be off by this share of itself, which leaves it two right digits.
@@ -72,7 +72,8 @@ def judged(
 ) -> Verdict:
     """By their residuals. `next_value` stands for the nearest value outside the pairs."""
     values, vectors, none = ritz.values, ritz.vectors, xp.int32(0)
-    residuals = problem.judge(rounding, ritz, problem.tolerances(values, width), floor)
+    tolerances = problem.tolerances(values, width)
+    residuals = problem.judge(rounding, ritz, tolerances, floor)
     # A value is off by at most its residual, and by the square of that over the gap.
     gaps = xp.abs(problem.priority(values) - problem.priority(next_value))
     shares = xp.fmin(residuals.bounds / gaps, 1)
@@ -91,6 +92,7 @@ def judged(
         everywhere(is_done),
         none,
         none,
+        slack=xp.fmin(residuals.bounds - bounds, tolerances + _TWO_DIGITS / 4 * xp.abs(values)),
     )
     return Verdict(pairs, residuals.ratios, shares, is_done)
 
@@ -113,23 +115,32 @@ def may_lack_values(problem: Problem, pairs: Pairs, block: int) -> Array:
     return ~everywhere(~(is_full & (first - last[-1] > margins)))
 
 
-def missed_values(problem: Problem, pairs: Pairs, needed: Array, seed: Array) -> Search:
-    """It is `solved` if none is missing, and otherwise has `vectors` towards those that are."""
+def probe_count(problem: Problem) -> int:
+    return _PROBES * (2 if problem.target.which == "magnitude" else 1)
+
+
+def probing(problem: Problem, pairs: Pairs, width: int, seed: Array) -> tuple[Array, Array, float]:
+    """Shifts, right-hand sides and a `tol`: no value is missing if all those systems are solved."""
     last, kept, error = pairs.values[-1], pairs.vectors[0], pairs.errors[-1]
     side, margin = problem.side(last), _margins(problem, pairs)[-1]
-    shifts = [last + side * margin]
+    shifts = xp.full(width, last + side * margin)
     if problem.target.which == "magnitude":
         # The mirror image of the last value, moved to where its priority starts to be higher.
         mirror = -last - 2 * problem.shift
         handicap = problem.priority(last, error) - problem.priority(mirror, error)
-        shifts.append(mirror - side * xp.where(side > 0, handicap + margin, handicap / 2))
-    count, needed = len(shifts) * _PROBES, needed & (pairs.rounding.norm > 0)
-    if on_host() and not needed:
-        none = xp.zeros(count, bool)
-        return Search(xp.zeros((len(kept), count), kept.dtype), ~none, none, xp.int32(0))
-    system = problem.deflated(pairs, xp.stack(shifts * _PROBES), slice(-1, None))
+        mirror -= side * xp.where(side > 0, handicap + margin, handicap / 2)
+        shifts = xp.where(xp.arange(width) % 2 == 0, shifts, mirror)
     probes = project_out(
-        problem.weighted(kept), random_block(seed, (len(kept), count), kept.dtype), kept
+        problem.weighted(kept), random_block(seed, (len(kept), width), kept.dtype), kept
     )
-    found = search(system, xp.where(needed, probes, 0), OVERLOOKED / len(kept) ** 0.5)
-    return found._replace(matvecs=xp.where(needed, found.matvecs * len(problem.lengths), 0))
+    return shifts, xp.where(pairs.rounding.norm > 0, probes, 0), OVERLOOKED / len(kept) ** 0.5
+
+
+def is_complete(problem: Problem, pairs: Pairs, needed: Array, seed: Array) -> tuple[Array, Array]:
+    """Whether no value is missing, if that is `needed`, and the products that it took to tell."""
+    if on_host() and not needed:
+        return xp.bool_(True), xp.int32(0)
+    shifts, probes, tol = probing(problem, pairs, probe_count(problem), seed)
+    system = problem.deflated(pairs, shifts, slice(-1, None))
+    found = search(system, xp.where(needed, probes, 0), tol)
+    return everywhere(found.solved), xp.where(needed, found.matvecs * len(problem.lengths), 0)

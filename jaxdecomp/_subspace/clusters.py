@@ -27,6 +27,7 @@ class Resolution(NamedTuple):
     side: Array  # +1 where the values fall from one to the next, and −1 where they rise
     width: Array  # of the whole spectrum, as far as the solver has seen it
     share: ArrayLike = 1.0  # of the default `tol`, by which values may move
+    slack: ArrayLike = 0.0  # added to the `errors` that users see
 
 
 class Clusters(NamedTuple):
@@ -43,7 +44,7 @@ class Clusters(NamedTuple):
 
     @classmethod
     def separated(cls, values: Array, resolution: Resolution) -> "Clusters":
-        (errors, side, width, share), size = resolution, jnp.abs(values)
+        (errors, side, width, share, _), size = resolution, jnp.abs(values)
         eps, tol = epsilon(values.dtype), default_tol(values.dtype)
         labels, ties = chained(values, jnp.maximum(TIED * errors, tol / 2 * size), TIED * errors)
         together, index, gaps = (

@@ -41,3 +41,8 @@ class Subspace(NamedTuple):
         factor = self.scale.astype(self.core.dtype)
         spill = None if self.spill is None else self.spill * factor
         return self.core * factor, spill, self.resolution.errors * self.scale
+
+    def bounds(self) -> Array:
+        """How far each value may be off, in the same units. XLA flushes a subnormal one to zero."""
+        bounds = self.resolution.errors + self.resolution.slack
+        return xp.where(bounds > 0, xp.maximum(bounds * self.scale, xp.finfo(bounds.dtype).tiny), 0)
