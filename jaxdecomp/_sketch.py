@@ -78,6 +78,7 @@ def sketch(problem: Singular, width: int, steps: int) -> tuple[Subspace, Info]:
         values=values[:k],
         vectors=(identity[:, :k], vectors[0]),
         errors=errors[:k],
+        slack=None,
         next_value=xp.pad(values, (0, 1), constant_values=xp.nan)[k],
         dropped=(values[k:], identity[:, k:]),
     )

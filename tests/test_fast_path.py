@@ -158,3 +158,12 @@ def test_a_large_function_takes_its_columns_in_turn():
         return jd.eigh(jd.operator(lambda w: scale * x.T @ (x @ w), weights), 1).eigenvalues[0]
 
     assert jax.grad(top)(2.0) == pytest.approx(np.linalg.norm(x, 2) ** 2, rel=1e-4)
+
+
+@pytest.mark.parametrize("scale", [1, 1e-34])
+def test_errors_hold_in_a_cluster_that_the_iteration_does_not_resolve(scale, backend):
+    values = np.r_[1 + np.linspace(8e-6, 0, 40), np.linspace(0.5, 0, 360)]
+    a = (scale * with_eigenvalues(values, float)).astype(np.float32)
+    result, exact = jd.eigh(a, 1), np.linalg.eigvalsh(a.astype(float))
+    assert np.abs(exact - float(result.eigenvalues[0])).min() <= result.errors[0]
+    assert exact[-1] - float(result.eigenvalues[0]) <= 3 * float(result.errors[0])

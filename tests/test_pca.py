@@ -250,3 +250,14 @@ def test_a_constant_column_beside_an_outlier():
         x = x.astype(np.float32)
         expected = np.linalg.eigvalsh(np.cov(x.T))[-1]
         np.testing.assert_allclose(jd.pca(x, 1).explained_variance, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("faint", [1e-1, 1e-6, 1e-8, 1e-22])
+def test_a_row_with_nearly_all_the_weight(faint, backend):
+    """Two rows have the covariance (x − y)ᴴ (x − y) / 2, whatever their weights."""
+    x = np.float32([[1, 3], [2, 1]])
+    for weights in np.float32([[1, faint], [faint, 1]]):
+        first, second = (jd.moments(x[[i]], weights=weights[[i]]) for i in range(2))
+        models = [jd.pca(rows, 1, weights=weights) for rows in (x, scipy.sparse.csr_array(x))]
+        for model in (*models, jd.pca(first.merge(second), 1)):
+            assert model.explained_variance[0] == pytest.approx(2.5, rel=1e-5)

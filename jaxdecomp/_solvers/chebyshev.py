@@ -87,7 +87,7 @@ class _State(NamedTuple):
 
 
 def filtered_lanczos(problem: Problem, sizes: Sizes, max_restarts: Array) -> Estimates:
-    """For one end of the spectrum. Each run starts from random vectors."""
+    """For one end of the spectrum. Each run starts from a blend of the last one's Ritz vectors."""
     max_restarts = xp.minimum(max_restarts, _MAX_RESTARTS)
     if (diagonal := getattr(problem, "diagonal", None)) is not None:
         # Beside far stiffer rows no polynomial reaches the soft modes, and a preconditioner does.
@@ -108,7 +108,7 @@ def filtered_lanczos(problem: Problem, sizes: Sizes, max_restarts: Array) -> Est
         last, cut = old.values[problem.k - 1], old.values[problem.k + 1]
         is_tied = xp.abs(last - cut) < problem.tolerances(last, old.highest - old.lowest)
         restarts = xp.minimum(xp.where(is_tied, 1, restarts), max_restarts - old.restarts)
-        new = lanczos(problem, product, sizes, None, restarts, state.filter.undone)
+        new = lanczos(problem, product, sizes, old.blend, restarts, state.filter.undone)
         new = new._replace(
             highest=xp.maximum(new.highest, old.highest),
             lowest=xp.minimum(new.lowest, old.lowest),
@@ -119,11 +119,13 @@ def filtered_lanczos(problem: Problem, sizes: Sizes, max_restarts: Array) -> Est
         return _State(found, Filter.beyond(problem, found, is_open(found)), state.runs + 1)
 
     zero, none = xp.zeros_like(problem.shift), xp.int32(0)
-    values, vectors = (
-        xp.zeros(sizes.keep, zero.dtype),
-        xp.zeros((*problem.lengths, problem.k), problem.dtype),
+    values = xp.zeros(sizes.keep, zero.dtype)
+    vectors, blend = (
+        xp.zeros((*problem.lengths, n), problem.dtype) for n in (problem.k, sizes.block)
     )
-    blank = Estimates(values, vectors, zero - xp.inf, zero + xp.inf, xp.bool_(False), none, none)
+    blank = Estimates(
+        values, vectors, zero - xp.inf, zero + xp.inf, xp.bool_(False), none, none, blend
+    )
     first = _State(blank, Filter(zero, problem.side(zero), xp.int32(1)), none)
     return repeat(
         lambda state: is_open(state.found) & (state.runs < len(_RESTARTS)), run, first

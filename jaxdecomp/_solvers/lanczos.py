@@ -85,6 +85,7 @@ class Estimates(NamedTuple):
     converged: Array  # by the recurrence
     matvecs: Array
     restarts: Array
+    blend: Array | None = None  # after a filter, a block of random sums of the kept Ritz vectors
 
 
 def expand(product: Product, seed: Array, krylov: Krylov, usable: ArrayLike = True) -> Krylov:
@@ -120,13 +121,17 @@ def krylov_space(problem: Problem, block: int, size: int) -> Krylov:
     return loop(steps, lambda i, x: expand(product, fold(seed, i), x), first._replace(retry=None))
 
 
+def _plain(values: Array) -> tuple[Array, ArrayLike]:
+    return values, 1.0
+
+
 def lanczos(
     problem: Problem,
     product: Product,
     sizes: Sizes,
     start: Array | None,
     max_restarts: Array,
-    unfiltered: Callable[[Array], tuple[Array, ArrayLike]] = lambda values: (values, 1.0),
+    unfiltered: Callable[[Array], tuple[Array, ArrayLike]] = _plain,
 ) -> Estimates:
     """The k pairs that `problem` wants, from the Hermitian map `product`.
 
@@ -201,13 +206,14 @@ def lanczos(
         restarts=xp.int32(1),
     )
     end = repeat(unfinished, cycle, first)
-    vectors = from_rows(end.krylov.basis, end.coefficients[:, :k])
+    basis, mix = end.krylov.basis, random_block(seed, (keep, block), problem.dtype)
     return Estimates(
         unfiltered(end.values)[0],
-        vectors,
+        from_rows(basis, end.coefficients[:, :k]),
         end.extremes[0],
         -end.extremes[1],
         end.ratio <= 1,
         end.matvecs,
         end.restarts,
+        from_rows(basis, matmul(end.coefficients, mix)) if unfiltered is not _plain else None,
     )

@@ -43,6 +43,7 @@ class Subspace(NamedTuple):
         return self.core * factor, spill, self.resolution.errors * self.scale
 
     def bounds(self) -> Array:
-        """How far each value may be off, in the same units. XLA flushes a subnormal one to zero."""
+        """How far each value may be off, in the same units. XLA flushes subnormals to zero."""
         bounds = self.resolution.errors + self.resolution.slack
-        return xp.where(bounds > 0, xp.maximum(bounds * self.scale, xp.finfo(bounds.dtype).tiny), 0)
+        flushed = len(self.bases[0]) ** 0.5 * float(xp.finfo(bounds.dtype).tiny)
+        return xp.where(bounds > 0, xp.maximum(bounds * self.scale, flushed), 0)
