@@ -151,11 +151,12 @@ def stored(compute: Callable[[], Tree]) -> Tree:
 # Arrays with rows in use, and rows of zeros after them.
 
 
-def set_rows(rows: Array, start: Any, new: Array) -> Array:
+def set_rows(rows: Array, start: Any, new: Array, axis: int = 0) -> Array:
     """`rows`, with `new` from row `start` on. The host overwrites them in place."""
     if not on_host():
-        return lax.dynamic_update_slice_in_dim(rows, new, start, 0, allow_negative_indices=False)
-    rows[start : start + len(new), : new.shape[1]] = new
+        return lax.dynamic_update_slice_in_dim(rows, new, start, axis, allow_negative_indices=False)
+    firsts = (start * (i == axis) for i in range(new.ndim))
+    rows[tuple(slice(i, i + n) for i, n in zip(firsts, new.shape, strict=True))] = new
     return rows
 
 

@@ -41,6 +41,14 @@ _REFUSALS = {
         "has an eigenvalue at which f is NaN or Inf; for a logarithm or an inverse root it must "
         "be positive definite by more than rounding error, so add a small multiple of the identity"
     ),
+    Status.OVERFLOW: (
+        "makes f, or its result, overflow the dtype; use float64, or scale f down, as in "
+        "exp(w - c) for exp(w)"
+    ),
+    Status.SKEW_MATTERS: (
+        "is not Hermitian (symmetric), and its skew part, though small, can move f(a) by more "
+        "than tol; pass (a + aᴴ) / 2 if that is what you mean"
+    ),
     Status.EMPTY_COLUMN: "has a column with no cell to fit; drop it",
     Status.BAD_WEIGHTS: "has negative or non-finite weights; they must be finite and at least 0",
 }

@@ -24,6 +24,8 @@ class Status(enum.IntEnum):
     NOT_DEFINITE = 7
     OUT_OF_DOMAIN = 8
     EMPTY_COLUMN = 9
+    OVERFLOW = 10
+    SKEW_MATTERS = 11
 
 
 def fault(condition: Array, status: Status) -> Array:

@@ -5,32 +5,47 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxdecomp._api.options import check_count, make_settings, square_operator
-from jaxdecomp._backend import when
+from jaxdecomp._backend import constant, on_host, when, xp
+from jaxdecomp._jax.dispatch import dispatched
 from jaxdecomp._jax.program import Program
 from jaxdecomp._jax.rules import deferred
-from jaxdecomp._jax.transforms import compiled, over_batch
+from jaxdecomp._jax.transforms import over_batch
+from jaxdecomp._linalg.products import column_squares, everywhere, largest
+from jaxdecomp._linalg.scaling import column_scales
 from jaxdecomp._operators.base import Operator
-from jaxdecomp._operators.vectors import as_block
+from jaxdecomp._operators.vectors import Form, as_vectors
 from jaxdecomp._operators.views import widened
-from jaxdecomp._problems.base import Settings, Target
+from jaxdecomp._problems.base import Settings
 from jaxdecomp._problems.hermitian import Hermitian
 from jaxdecomp._quadrature import slope
-from jaxdecomp._quadrature.action import applied, converge
+from jaxdecomp._quadrature.action import converge
+from jaxdecomp._quadrature.heights import Heights, elementwise
 from jaxdecomp._quadrature.models import Spectrum, by_series
-from jaxdecomp._quadrature.nodes import Heights
-from jaxdecomp._quadrature.plan import MAX_STEPS, Rule, elementwise, may_fall_back, memory_for, run
-from jaxdecomp._quadrature.recurrence import Memory, Recurrence, Run
+from jaxdecomp._quadrature.plan import (
+    MAX_STEPS,
+    Rule,
+    enforced,
+    is_in_doubt,
+    may_fall_back,
+    memory_for,
+    posed,
+)
+from jaxdecomp._quadrature.recurrence import Memory, Recurrence
+from jaxdecomp._quadrature.skew import moves_vector, skew_fault
 from jaxdecomp._rounding import is_steep
 from jaxdecomp._status import Status, fault, first_fault
 
 _MOST_STEPS = 8192
 # Rounding may cost a graded matrix this many `tol`: with a fallback, and without.
 _GRADED_SLACK = 4, 100
+_ADVICE = (
+    "raise max_iter, loosen tol, use float64 if the rows of the matrix differ greatly in size, or "
+    "apply f in parts, as in shorter steps of time"
+)
 
 
 def funm(
@@ -57,8 +72,9 @@ def funm(
         f(A) x, shaped as `x` is.
 
     Raises:
-        ValueError: `a` is not Hermitian, `a` or `x` is not finite, or `f` is not finite at an
-            eigenvalue. Traced, that batch member is NaN instead.
+        ValueError: `a` is not Hermitian to within `tol` of the result, `a` or `x` is not finite,
+            `f` is not finite at an eigenvalue, or the result overflows. Traced, that batch member
+            is NaN instead.
         ConvergenceError: `tol` was not reached. Traced, that batch member is NaN instead.
 
     >>> a = jnp.diag(jnp.linspace(1, 4, 500))
@@ -66,97 +82,110 @@ def funm(
     0.5
     """
     operator = square_operator(a)
-    block, restore = as_block(operator, x)
+    x, form = as_vectors(operator, x)
     heights, settings = elementwise(f, operator), make_settings(operator, tol)
     steps = MAX_STEPS if max_iter is None else check_count("max_iter", max_iter, 1, _MOST_STEPS)
-    n, columns = block.shape[-2:]
+    n, columns = operator.shape[0], 1 if form.columns is None else form.columns
     # A `max_iter` that is lowered caps the work, and so rules out a dense decomposition.
     dense = may_fall_back(operator) and steps >= min(n, MAX_STEPS)
     is_small = dense and n <= 128 + 8 * columns
     memory = None if is_small or not columns else memory_for(operator, columns, steps)
-    advice = (
-        "raise max_iter, loosen tol, use float64 if the rows of the matrix differ greatly in "
-        "size, or apply f in parts, as in shorter steps of time"
-    )
-
-    def program(*arguments: Any, fallback: bool) -> tuple[Any, Array]:
-        slack = _GRADED_SLACK[not dense]
-        images, status = _funm(*arguments, memory=memory, slack=slack, fallback=fallback)
-        return restore(images), status
-
-    return run(program, operator, heights, block, settings, fallback=dense, advice=advice)
+    found = _funm(operator, heights, x, settings, form=form, memory=memory, fallback=dense)
+    return enforced(*found, _ADVICE)
 
 
-@compiled
+@dispatched
 def _funm(
     operator: Operator,
     f: Program,
-    block: Array,
+    x: Any,
     settings: Settings,
     *,
+    form: Form,
     memory: Memory | None,
-    slack: int,
     fallback: bool,
-) -> tuple[Array, Array]:
+) -> tuple[Any, Array]:
     def member(operator: Operator, block: Array) -> tuple[Array, Array]:
-        zero = jnp.zeros_like(settings.tol)
-        heights, bad = (
-            Heights(f, zero, zero + 1),
-            fault(~jnp.all(jnp.isfinite(block)), Status.NOT_FINITE),
-        )
-        is_complex = jnp.iscomplexobj(block) or jnp.iscomplexobj(heights(zero))
+        problem = posed(operator, settings)
+        validation = problem.validation.refusing(~xp.all(xp.isfinite(block)), Status.NOT_FINITE)
+        problem = dataclasses.replace(problem, validation=validation)
+        heights = Heights(f, problem.shift, validation.scale)
+        is_complex = xp.iscomplexobj(block) or heights.is_complex
         block = block.astype(
-            jnp.promote_types(operator.dtype, jnp.complex64 if is_complex else jnp.float32)
+            xp.promote_types(operator.dtype, "complex64" if is_complex else "float32")
         )
         if memory is None:
-            whole = Spectrum(operator, heights, settings)
-            return whole.times(block), first_fault(bad, whole.status)
-        problem = Hermitian.pose(operator, Target(0), settings, None, by_entries=False)
-        status = first_fault(problem.validation.status, bad)
-        problem = dataclasses.replace(
-            problem, validation=problem.validation._replace(status=status)
+            return _by_spectrum(problem, heights, block)
+        a = widened(problem.operator.prepared(), block.dtype)
+        known = slope.Solved(
+            Recurrence(a, problem.flat_rounding().eps, memory), block, heights, settings.tol
         )
-        heights = Heights(f, problem.shift, problem.validation.scale)
-        recurrence = Recurrence(
-            widened(problem.operator.prepared(), block.dtype), problem.flat_rounding().eps, memory
-        )
-        point = problem, recurrence, heights, block
-        value, run, status, failed = deferred(partial(_solve, slack, fallback), point)
-        known = slope.Solved(recurrence, run, heights, settings.tol), settings
-        return _RULE.attached(value, known, failed, problem.source, heights, block), status
+        value, status, failed = deferred(partial(_by_lanczos, fallback), (problem, known))
+        return _RULE.attached(
+            value, (known, settings), failed, problem.source, heights, block
+        ), status
 
-    if not operator.batch_shape:
-        return over_batch(partial(member, operator), block.shape[:-2])(block)
-    block = jnp.broadcast_to(block, (*operator.batch_shape, *block.shape[-2:]))
-    return over_batch(member, operator.batch_shape)(operator, block)
+    block = form.block(operator, x)
+    if operator.batch_shape:
+        block = xp.broadcast_to(block, (*operator.batch_shape, *block.shape[-2:]))
+        images, status = over_batch(member, operator.batch_shape)(operator, block)
+    else:
+        images, status = over_batch(partial(member, operator), block.shape[:-2])(block)
+    return form.restored(operator, images), status
 
 
-def _solve(
-    slack: int, fallback: bool, point: tuple[Hermitian, Recurrence, Heights, Array]
-) -> tuple[Array, Run, Array, Array | None]:
-    problem, recurrence, f, block = point
-    tol = problem.settings.tol
-    run, found = converge(recurrence, recurrence.begin(block), f, tol, problem.usable)
-    value = applied(recurrence, run, found.coefficients[..., None])[..., 0]
+def _status(problem: Hermitian, f: Heights, values: Array, length: Array, *faults: Array) -> Array:
+    """`length` is the least of the images of unit vectors."""
+    assert problem.validation.skew is not None
+    skew = problem.validation.skew[0]
+    matters = skew_fault(skew, moves_vector(f, values, skew), problem.settings.tol * length)
+    return first_fault(problem.validation.status, matters, *faults)
+
+
+def _overflow(value: Array) -> Array:
+    return fault(~xp.all(xp.isfinite(value)), Status.OVERFLOW)
+
+
+def _by_spectrum(problem: Hermitian, f: Heights, block: Array) -> tuple[Array, Array]:
+    whole = Spectrum(problem.source, f, problem.settings)
+    value = whole.times(block)
+    if not block.size:
+        return value, first_fault(problem.validation.status, whole.status)
+    units = (column_scales(x) for x in (value, block))
+    image, given = (
+        xp.abs(unit) * xp.sqrt(column_squares(x / unit))
+        for x, unit in zip(constant((value, block)), units, strict=True)
+    )
+    length = xp.min(xp.where(given > 0, image / given, xp.inf))
+    return value, _status(problem, whole.f, whole.values, length, whole.status, _overflow(value))
+
+
+def _by_lanczos(
+    fallback: bool, point: tuple[Hermitian, slope.Solved]
+) -> tuple[Array, Array, Array | None]:
+    problem, (recurrence, block, f, tol) = point
+    if on_host() and not problem.usable:
+        return block, problem.validation.status, problem.usable
+    found = converge(recurrence, block, f, f.alone, tol, problem.usable)
+    value = found.images(recurrence, f.alone(found.nodes.values))[..., 0]
     # The recurrence mixes large rows with small ones, whose values the entries may fix far better.
-    coarse = found.rounding > slack * jnp.maximum(tol, 100 * recurrence.eps)
-    softest = problem.softest_row(problem.usable & jnp.any(coarse))
+    coarse = found.rounding > _GRADED_SLACK[not fallback] * xp.maximum(tol, 100 * recurrence.eps)
+    softest = problem.softest_row(~everywhere(~coarse))
     unmet = (found.excess > 1) | (coarse & is_steep(found.felt, softest))
-    status = first_fault(
-        problem.validation.status,
-        fault(jnp.any(found.undefined), Status.OUT_OF_DOMAIN),
-        fault(jnp.any(unmet & (run.lengths > 0)) | jnp.any(jnp.isnan(value)), Status.NOT_CONVERGED),
+    status = _status(
+        problem,
+        f,
+        found.nodes.values.T,
+        -largest(xp.where(found.run.lengths > 0, -found.length, -xp.inf)),
+        found.status,
+        fault(~everywhere(~unmet), Status.NOT_CONVERGED),
+        fault(xp.any(xp.isinf(value)), Status.OVERFLOW),
+        fault(xp.any(xp.isnan(value)), Status.NOT_CONVERGED),
     )
     if not fallback:
-        return value, run, status, None
-
-    def decomposed() -> tuple[Array, Array]:
-        whole = Spectrum(problem.source, f, problem.settings)
-        return whole.times(block), whole.status
-
-    failed = problem.usable & (status != 0)
-    value, status = when(failed, decomposed, (value, status))
-    return value, run, status, failed
+        return value, status, None
+    failed = is_in_doubt(status)
+    return *when(failed, partial(_by_spectrum, problem, f, block), (value, status)), failed
 
 
 _RULE = Rule(

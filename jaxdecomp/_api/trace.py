@@ -6,34 +6,32 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxdecomp._api.options import check_count, make_settings, square_operator
-from jaxdecomp._backend import when
+from jaxdecomp._backend import constant, when, xp
 from jaxdecomp._failure import brief
+from jaxdecomp._jax.dispatch import dispatched
 from jaxdecomp._jax.program import Program
 from jaxdecomp._jax.rules import Moving, deferred
-from jaxdecomp._jax.transforms import compiled, over_batch
-from jaxdecomp._linalg.determinant import log_determinant
+from jaxdecomp._jax.transforms import over_batch
+from jaxdecomp._linalg.determinant import log_determinant, skew_effect
+from jaxdecomp._linalg.products import largest, totals
+from jaxdecomp._linalg.random import random_signs
 from jaxdecomp._linalg.scaling import epsilon, power_of_two
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.congruent import congruent
+from jaxdecomp._operators.dense import Dense
 from jaxdecomp._operators.validation import validate_general
-from jaxdecomp._problems.base import Settings, Target
+from jaxdecomp._problems.base import Settings
 from jaxdecomp._problems.hermitian import Hermitian
+from jaxdecomp._quadrature.dominant import dominant_pairs
+from jaxdecomp._quadrature.heights import Heights, elementwise
 from jaxdecomp._quadrature.models import Spectrum, by_series
-from jaxdecomp._quadrature.nodes import Heights
-from jaxdecomp._quadrature.plan import MAX_STEPS, Rule, elementwise, may_fall_back, run
+from jaxdecomp._quadrature.plan import MAX_STEPS, Rule, enforced, is_in_doubt, may_fall_back, posed
 from jaxdecomp._quadrature.recurrence import Memory, Recurrence
-from jaxdecomp._quadrature.sampling import (
-    Sampled,
-    dominant_pairs,
-    linear_trace,
-    sample,
-    signs,
-    slope_in_matrix,
-    trial_vectors,
-)
+from jaxdecomp._quadrature.sampling import Sampled, linear_trace, linearised, sample, summed
+from jaxdecomp._quadrature.skew import moves_trace, skew_fault
 from jaxdecomp._status import Status, fault, first_fault
 
 _PROBES, _MAX_PROBES = 32, 4096
@@ -121,120 +119,131 @@ def _estimate(
     heights = None if f is None else elementwise(f, operator)
     is_array = operator.storage == "array" and not operator.sharded
     exact = operator.shape[0] <= (_SMALL if not is_array else _FACTORED if is_log else _DECOMPOSED)
-    fallback = may_fall_back(operator) and f is not None and not (exact and is_log)
-    program = partial(_trace, probes=None if exact else probes, is_log=is_log)
-    return run(program, operator, heights, settings, fallback=fallback, advice=_ADVICE)
+    found = _trace(operator, heights, settings, probes=None if exact else probes, is_log=is_log)
+    return enforced(*found, _ADVICE)
 
 
-@compiled
+@dispatched
 def _trace(
-    operator: Operator,
-    f: Program | None,
-    settings: Settings,
-    *,
-    probes: int | None,
-    is_log: bool,
-    fallback: bool,
+    operator: Operator, f: Program | None, settings: Settings, *, probes: int | None, is_log: bool
 ) -> tuple[Estimate, Array]:
     def member(operator: Operator) -> tuple[Estimate, Array]:
         if f is None:
             return _of_diagonal(operator, settings, probes)
-        zero = jnp.zeros_like(settings.tol)
-        heights, units = Heights(f, zero, zero + 1), zero
-        if probes is None:
-            return _exact(is_log, operator, heights, settings)
-        if is_log and operator.storage != "function":
+        units = xp.zeros_like(settings.tol)
+        if is_log and probes and operator.storage != "function":
             # det A = det(D A D) / det(D)², and a diagonal near 1 takes out any grading.
-            sizes = jnp.abs(lax.stop_gradient(operator).diagonal())
-            even = 1 / power_of_two(jnp.sqrt(2 * sizes / jnp.min(sizes)))
-            operator, units = congruent(operator, even, operator.dtype), -2 * jnp.sum(jnp.log(even))
-        problem = Hermitian.pose(operator, Target(0), settings, None, by_entries=False)
+            sizes = xp.abs(constant(operator).diagonal())
+            even = 1 / power_of_two(xp.sqrt(2 * sizes / -largest(-sizes)))
+            operator, units = (
+                congruent(operator, even, operator.dtype),
+                -2 * totals(xp.log(even))[0],
+            )
+        problem = posed(operator, settings)
         heights = Heights(f, problem.shift, problem.validation.scale)
-        solve = partial(
-            _solve, operator.has_costly_products, _most_steps(operator), probes, is_log, fallback
-        )
-        (value, error), sampled, status, failed = deferred(solve, (problem, heights))
+        if probes is None:
+            return _small(is_log, operator, problem, heights)
+        route = _Route(probes, is_log, operator.has_costly_products, may_fall_back(operator))
+        (value, error), sampled, status, failed = deferred(route.solve, (problem, heights))
         rule = Rule(_forward, _backward, partial(_dense, is_log), _series)
-        value = rule.attached(
-            value, _Known(sampled, heights, settings), failed, problem.source, heights
-        )
-        return Estimate(value + units, error + epsilon(zero.dtype) * units), status
+        known = _Known(sampled, heights, settings)
+        value = rule.attached(value, known, failed, problem.source, heights)
+        return Estimate(value + units, error + epsilon(units.dtype) * units), status
 
     return over_batch(member, operator.batch_shape)(operator)
-
-
-def _most_steps(operator: Operator) -> int:
-    """Beyond a third of the size, the probes' own eigenproblems cost more than the fallback."""
-    return (
-        min(max(operator.shape[0] // 3, 150), MAX_STEPS) if may_fall_back(operator) else MAX_STEPS
-    )
 
 
 def _of_diagonal(
     operator: Operator, settings: Settings, probes: int | None
 ) -> tuple[Estimate, Array]:
-    status = validate_general(lax.stop_gradient(operator), settings.seed(0), False)[0].status
-    if operator.storage == "function" and probes is not None:
+    status = validate_general(constant(operator), settings.seed(0), False)[0].status
+    is_function = operator.storage == "function"
+    if is_function and probes is not None:
         return Estimate(*linear_trace(operator, settings, probes)), status
-    diagonal = (
-        jnp.diagonal(operator.entries()) if operator.storage == "function" else operator.diagonal()
-    )
-    error = epsilon(diagonal.dtype) * jnp.sum(jnp.abs(lax.stop_gradient(diagonal)))
-    return Estimate(jnp.sum(diagonal), error), status
+    diagonal = xp.diagonal(operator.entries()) if is_function else operator.diagonal()
+    error = epsilon(diagonal.dtype) * xp.sum(xp.abs(constant(diagonal)))
+    return Estimate(xp.sum(diagonal), error), status
 
 
 def _exact(is_log: bool, a: Operator, f: Heights, settings: Settings) -> tuple[Estimate, Array]:
     if not is_log:
         whole = Spectrum(a, f, settings)
-        return Estimate(_as_heights(f, jnp.trace(whole.middle)), whole.error), whole.status
-    problem = Hermitian.pose(
-        a, Target(a.shape[0]), settings, None, by_entries=a.shape[0] <= _DECOMPOSED, shifts=False
-    )
+        return Estimate(whole.trace, whole.error), whole.status
     value, error = log_determinant(a.entries())
-    status = first_fault(
-        problem.validation.status, fault(~jnp.isfinite(value), Status.OUT_OF_DOMAIN)
+    return Estimate(value + a.shape[0] * xp.log(f.scale), error), fault(
+        ~xp.isfinite(value), Status.OUT_OF_DOMAIN
     )
-    return Estimate(value + a.shape[0] * jnp.log(f.scale), error), status
 
 
-def _solve(
-    costly: bool,
-    steps: int,
-    count: int,
-    is_log: bool,
-    fallback: bool,
-    point: tuple[Hermitian, Heights],
-) -> tuple[Estimate, Sampled, Array, Array | None]:
-    problem, f = point
-    problem = dataclasses.replace(problem, operator=problem.operator.prepared())
-    (n, _), settings = problem.operator.shape, problem.settings
-    # The search for dominant pairs may cost about as much as the probes do.
-    size = min(max((2**26 if costly else 2**20) // n, 32), 256, n // 3) // 8 * 8
-    dominant = dominant_pairs(problem, f, 8 if size > 64 else 2, size)
-    # The gradient need not repeat the products whose vectors are kept.
-    kept = max(min(2**23 // (n * count), 128) // 2 * 2, 2) if costly else 2
-    probes = signs(settings, n, count, problem.operator.dtype)
-    found = sample(
-        Recurrence.of(problem, Memory(steps, kept, 2, False)),
-        dominant,
-        probes,
-        f,
-        settings.tol,
-        problem.usable,
+def _skew(problem: Hermitian, f: Heights, rule: tuple[Array, Array], error: Array) -> Array:
+    """The fault of a skew part that moves the sum over this `rule` by more than its error."""
+    assert problem.validation.skew is not None
+    skew, (values, weights) = problem.validation.skew[1], rule
+    moved = moves_trace(f, values, weights, skew, problem.dtype.kind == "f")
+    return skew_fault(
+        skew, moved, error / 2 + problem.settings.tol * totals(weights * xp.abs(f(values)))[0]
     )
-    estimate = Estimate(_summed(found, f), found.error)
-    status = first_fault(
-        problem.validation.status,
-        fault(found.undefined, Status.OUT_OF_DOMAIN),
-        fault(~found.converged | ~jnp.isfinite(estimate.value), Status.NOT_CONVERGED),
+
+
+def _small(is_log: bool, a: Operator, problem: Hermitian, f: Heights) -> tuple[Estimate, Array]:
+    """The exact answer, with the checks that a run would make."""
+    validation, settings = problem.validation, problem.settings
+    if not is_log:
+        whole = Spectrum(problem.source, f, settings)
+        skew = _skew(problem, whole.f, (whole.values, xp.ones_like(whole.values)), whole.error)
+        overflow = fault(~xp.isfinite(whole.trace), Status.OVERFLOW)
+        return Estimate(whole.trace, whole.error), first_fault(
+            validation.status, whole.status, skew, overflow
+        )
+    assert validation.skew is not None
+    entries, size = a.entries(), validation.skew[1]
+    estimate, status = _exact(
+        is_log, Dense(entries), Heights(f.f, f.shift, xp.ones_like(f.scale)), settings
     )
-    if not fallback:
-        return estimate, found, status, None
-    failed = problem.usable & (status != 0)
-    estimate, status = when(
-        failed, lambda: _exact(is_log, problem.source, f, settings), (estimate, status)
+    moved = when(size > 0, lambda: skew_effect(constant(entries)), xp.zeros_like(size))
+    skew = skew_fault(
+        size, moved, estimate.error / 2 + settings.tol * xp.abs(constant(estimate.value))
     )
-    return estimate, found, status, failed
+    return estimate, first_fault(validation.status, status, skew)
+
+
+class _Route(NamedTuple):
+    probes: int
+    is_log: bool
+    costly: bool  # whether the products are
+    fallback: bool
+
+    def solve(
+        self, point: tuple[Hermitian, Heights]
+    ) -> tuple[Estimate, Sampled, Array, Array | None]:
+        problem, f = point[0].prepared(), point[1]
+        (n,), settings = problem.lengths, problem.settings
+        # The search for dominant pairs may cost about as much as the probes do.
+        size = min(max((2**26 if self.costly else 2**20) // n, 32), 256, n // 3) // 8 * 8
+        dominant = dominant_pairs(problem, f, 8 if size > 64 else 2, size)
+        # The gradient need not repeat the products whose vectors are kept.
+        kept = max(min(2**23 // (n * self.probes), 128) // 2 * 2, 2) if self.costly else 2
+        # Beyond a third of the size, the probes' own eigenproblems cost more than the fallback.
+        steps = min(max(n // 3, 150), MAX_STEPS) if self.fallback else MAX_STEPS
+        recurrence = Recurrence.of(problem, Memory(steps, kept, 2, False))
+        probes = random_signs(settings.seed(9), (n, self.probes), problem.dtype)
+        found = sample(recurrence, dominant, probes, f, settings.tol, problem.usable)
+        estimate = Estimate(summed(f, *found.rule), found.error)
+        status = first_fault(
+            problem.validation.status,
+            _skew(problem, f, found.rule, found.error),
+            found.status,
+            fault(xp.isinf(estimate.value), Status.OVERFLOW),
+            fault(xp.isnan(estimate.value), Status.NOT_CONVERGED),
+        )
+        if not self.fallback:
+            return estimate, found.sampled, status, None
+        failed, exact = (
+            is_in_doubt(status),
+            partial(_exact, self.is_log, problem.source, f, settings),
+        )
+        estimate, status = when(failed, exact, (estimate, status))
+        return estimate, found.sampled, status, failed
 
 
 class _Known(NamedTuple):
@@ -243,29 +252,12 @@ class _Known(NamedTuple):
     settings: Settings
 
 
-def _summed(sampled: Sampled, f: Heights) -> Array:
-    return jnp.sum(sampled.weights * f(sampled.values))
-
-
-def _linearised(known: _Known, moving: Moving) -> Callable[[Operator, Heights], Array]:
-    """A function with the trace's first derivative, tr f′(A) dA + tr df(A)."""
-    if not moving.arguments[0]:
-        return lambda _, f: _summed(known.sampled, f)
-    linear = slope_in_matrix(known.sampled, known.f)
-    return lambda a, f: _summed(known.sampled, f) + _as_heights(f, linear(a))
-
-
-def _as_heights(f: Heights, total: Array) -> Array:
-    """The trace of a real f is real, also on complex vectors."""
-    return total if jnp.iscomplexobj(f(f.shift)) else total.real
-
-
 def _forward(known: _Known, moving: Moving, changes: Any) -> Array:
-    return moving.push(_linearised(known, moving), changes)
+    return moving.push(linearised(known.sampled, known.f, moving), changes)
 
 
 def _backward(known: _Known, moving: Moving, cotangent: Array) -> Any:
-    return moving.pull(_linearised(known, moving), cotangent)
+    return moving.pull(linearised(known.sampled, known.f, moving), cotangent)
 
 
 def _dense(is_log: bool, known: _Known, a: Operator, f: Heights) -> Array:
@@ -273,9 +265,7 @@ def _dense(is_log: bool, known: _Known, a: Operator, f: Heights) -> Array:
 
 
 def _series(known: _Known, a: Operator, f: Heights) -> Array:
-    recurrence, tests = (
-        dataclasses.replace(known.sampled.recurrence, locked=None),
-        trial_vectors(known.sampled),
-    )
+    recurrence = dataclasses.replace(known.sampled.recurrence, locked=None)
+    tests = known.sampled.trial_vectors()
     total = jnp.sum(tests.conj() * by_series(recurrence, known.settings, a, f, tests))
-    return _as_heights(f, total)
+    return total if f.is_complex else total.real

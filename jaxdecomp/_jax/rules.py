@@ -331,11 +331,14 @@ class Moving(NamedTuple):
     tree: Any
     places: tuple[int, ...]
 
+    def places_in(self, argument: int) -> tuple[int, ...]:
+        own = jax.tree.leaves(self.tree.unflatten(range(len(self.leaves)))[argument])
+        return tuple(place for place in self.places if place in own)
+
     @property
     def arguments(self) -> list[bool]:
         """For each, whether it moves."""
-        marks = self.tree.unflatten([i in self.places for i in range(len(self.leaves))])
-        return [any(jax.tree.leaves(argument)) for argument in marks]
+        return [bool(self.places_in(i)) for i in range(len(self.tree.children()))]
 
     def _of_moving(self, f: Callable[..., Any]) -> Callable[..., Any]:
         def moved(*new: Array) -> Any:

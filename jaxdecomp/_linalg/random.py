@@ -44,6 +44,10 @@ def random_block(seed: Array, shape: tuple[int, int], dtype: DTypeLike) -> Array
     return (uniform * (2.0**-31 * (3 / shape[0]) ** 0.5)).astype(dtype)
 
 
+def random_signs(seed: Array, shape: tuple[int, int], dtype: DTypeLike) -> Array:
+    return 1 - 2 * (random_block(seed, shape, np.float32) < 0).astype(dtype)
+
+
 def fill_block(vectors: Array, width: int, seed: Array) -> Array:
     """`vectors`, cut or padded to `width` columns, with noise for missing or zero columns."""
     vectors = vectors[:, :width]

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._operators import base
-from jaxdecomp._operators.vectors import as_block
+from jaxdecomp._operators.vectors import as_vectors
 from jaxdecomp._operators.views import times
 
 
@@ -31,8 +31,8 @@ class Operator(base.Operator):
     def __matmul__(self, x: Any) -> Any:
         if isinstance(x, Operator):
             raise TypeError("to compose operators, write jd.operator(lambda v: a @ (b @ v), like)")
-        block, restore = as_block(self, x)
-        return restore(times(self, block))
+        x, form = as_vectors(self, x)
+        return form.restored(self, times(self, form.block(self, x)))
 
     __array_ufunc__ = None  # so that NumPy leaves `x @ op` to the method below
 

@@ -38,6 +38,8 @@ class Validation(NamedTuple):
     noise: Array  # the relative error of a product, where it exceeds rounding
     status: Array
     matvecs: Any
+    # Of a skew part that exceeds rounding: the norm of its largest row, and of a usual one.
+    skew: tuple[Array, Array] | None = None
 
     @classmethod
     def of(cls, scale: Array, status: Array, matvecs: int = 0) -> "Validation":
@@ -135,7 +137,9 @@ def _hermitian_function(operator: Operator, seed: Array) -> tuple[Validation, Op
     form = inner(probes, images)
     skew = _relative(form - adjoint(form), images) * (len(probes) / (_PROBES - 1)) ** 0.5 / 2
     found = found.refusing(found.is_unexplained(skew), Status.NOT_HERMITIAN)
-    found = found._replace(noise=xp.maximum(found.noise, skew))
+    is_skewed = (skew > 8 * found.noise + _ROUNDED * found.eps) & (not operator.self_adjoint)
+    size = xp.where(is_skewed, skew * xp.sqrt(totals(squared(images))[0] / _PROBES), 0)
+    found = found._replace(noise=xp.maximum(found.noise, skew), skew=(size, size))
     return found, Scaled(operator, 1 / found.scale), xp.zeros_like(found.scale)
 
 
@@ -159,6 +163,9 @@ def _hermitian_products(
         return _has_skew_products(operator, found.scale, diagonal, seed)
 
     found = found.refusing(when(skewed, is_refused, skewed), Status.NOT_HERMITIAN)
+    # A probe's entries are near 1 / √n, and a mismatch is twice the skew part's image.
+    rows = xp.where(skewed, mismatch * (n**0.5 / (1.6 * _PROBES)), 0)
+    found = found._replace(skew=(largest(rows), xp.sqrt(totals(rows**2)[0] / n)))
     shift = _if_dominant(shift, rest * (n**0.5 / 2))
     if is_array:
         hermitian = HermitianPart(operator, skewed | (shift != 0), shift * found.scale)

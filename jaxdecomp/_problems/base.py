@@ -248,14 +248,14 @@ class Problem(abc.ABC):
         return Rounding.flat(self.lengths, self.validation.eps, self.validation.noise, norm)
 
     def equilibrated(self, rounding: Rounding, needed: Array) -> Rounding:
-        return rounding.equilibrated(self._row_sizes, needed & self.usable)
+        return rounding.equilibrated(self.row_sizes, needed & self.usable)
 
     def softest_row(self, needed: Array) -> Array:
         """The part of ‖A‖ that the smallest row holds, if that is `needed`, and otherwise zero."""
         rounding = self.equilibrated(self.flat_rounding(), needed)
         return rounding.level * xp.min(rounding.weights[0]) ** 2
 
-    def _row_sizes(self, factors: Sides) -> Sides:
+    def row_sizes(self, factors: Sides) -> Sides:
         """Estimated by products. A row that is mostly noise has the size that would cause it."""
         is_noisy = self.source.noisy
 

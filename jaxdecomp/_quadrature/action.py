@@ -1,103 +1,107 @@
-"""f(A) x ≈ Q f(T) e₁, run to a tolerance.
-
-The error is exactly h(A) q for the next vector q, where h(λ) = β eₘᵀ f[λ, T] e₁ holds the divided
-differences of f. So the largest |h| on the spectrum bounds it. We take that over the nodes, an
-even grid between them, and a few points beyond.
-"""
+"""f(A) x ≈ Q f(T) e₁, run until the bound of `remainder.py` is within a tolerance."""
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
-from jaxdecomp._backend import batch_max, repeat
-from jaxdecomp._linalg.scaling import power_of_two, reciprocal
-from jaxdecomp._quadrature.nodes import Heights, Nodes, finite, on_nodes, remainders
+from jaxdecomp._backend import batch_max, repeat, xp
+from jaxdecomp._linalg.full import finite
+from jaxdecomp._linalg.products import everywhere, largest, reduce_columns, squared
+from jaxdecomp._linalg.scaling import reciprocal
+from jaxdecomp._quadrature.heights import Family, Heights
+from jaxdecomp._quadrature.nodes import Nodes, coefficients, nodes_of
 from jaxdecomp._quadrature.recurrence import Recurrence, Run
+from jaxdecomp._quadrature.remainder import fitted, outposts, with_inside
 
-_GRID = 256
 _FIRST_TEST = 12
 # An f that has been zero at every node may yet have a narrow peak between them.
 _SURELY_ZERO = 256
 
 
+def images(recurrence: Recurrence, run: Run, nodes: Nodes, heights: Array) -> Array:
+    """g(A) on the start vectors, (n, columns, c), given (nodes, columns, c) heights of g."""
+    return recurrence.combined(run, coefficients(run, nodes, heights)) * run.lengths[:, None]
+
+
 class Action(NamedTuple):
-    """For each column, with a unit start vector."""
-
-    coefficients: Array  # f(T) e₁
+    run: Run
+    nodes: Nodes
+    status: Array  # of f at the nodes
+    # For each column, with a unit start vector:
     excess: Array  # the error bound, over what it may be
-    rounding: Array  # the relative error that rounding T may have caused
+    length: Array  # of the image under the first function
+    rounding: Array  # the relative error that rounding T may have caused in that
     felt: Array  # the size of the entries of T that cause it
-    undefined: Array  # whether f is not finite on the spectrum
+
+    def images(self, recurrence: Recurrence, heights: Array) -> Array:
+        return images(recurrence, self.run, self.nodes, heights)
+
+    def or_nan(self, slack: ArrayLike) -> "Action":
+        """For a derivative, which has no status: NaN where the bound is over `slack` too large."""
+        failed = (~(self.excess <= slack) | (self.status != 0)) & (self.run.lengths != 0)
+        lengths = xp.where(failed, xp.nan, self.run.lengths)
+        return self._replace(run=self.run._replace(lengths=lengths))
 
 
-def _judged(f: Heights, nodes: Nodes, tol: Array, eps: Array, count: Array) -> Action:
-    values, heights = nodes.values, f(nodes.values)
-    weighted = nodes.weighted(heights)
-    unit = reciprocal(power_of_two(jnp.max(jnp.abs(finite(weighted)))))
-    length = jnp.linalg.norm(unit * finite(weighted))
+def _judged(run: Run, f: Heights, family: Family, tol: Array, eps: Array) -> Action:
+    nodes, (_, columns) = nodes_of(run, f), run.alpha.shape
+    points = with_inside(outposts(nodes, f.shift), nodes, run.depth)
+    fit = fitted(family, nodes, points, f.shift, eps, run.depth)
 
-    grid = jnp.linspace(jnp.min(values), jnp.max(values), _GRID)
-    error = unit * jnp.max(
-        remainders(f, nodes, jnp.hstack([values, grid, nodes.beyond_ends()]), eps)
+    def over_rows(sums: tuple[Array, ...], maxima: tuple[Array, ...]) -> list[Array]:
+        arrays = xp.broadcast_arrays(*sums, *maxima)
+        flat = [x.reshape(len(x), -1) for x in arrays]
+        found = reduce_columns(flat[: len(sums)], flat[len(sums) :], seldom=True)
+        return [x.reshape(columns, -1) for x in found]
+
+    weighted, moved = nodes.weighted(fit.heights / fit.unit), nodes.weighted(fit.moved) ** 2
+    squares, noise, felt, is_undefined, residual = over_rows(
+        (squared(finite(weighted)), moved, moved * nodes.sizes[..., None]),
+        (~xp.isfinite(weighted), xp.abs(nodes.last)[..., None]),
     )
-
-    moved = jnp.abs(
-        unit * finite(nodes.weighted(f(values + eps * (nodes.sizes + jnp.abs(f.shift))) - heights))
-    )
-    rounding, unfinished = jnp.linalg.norm(moved), jnp.any(nodes.last != 0)
-    excess = jnp.where(error == 0, 0, error / (tol * length + rounding / 4))
-    doubtful = ~jnp.all(jnp.isfinite(weighted)) | ((length == 0) & (count < _SURELY_ZERO))
+    length, rounding = xp.sqrt(squares), xp.sqrt(noise)
+    # Near a node the weight is at most 1.
+    (error,) = over_rows((), (fit.remainders / xp.maximum(fit.inverse, 1),))
+    excess = xp.where(error == 0, 0, xp.minimum(error / (tol * length + rounding / 4), 1 / eps))
+    is_unseen = (xp.arange(length.shape[1]) == 0) & (length == 0) & (run.depth < _SURELY_ZERO)
+    excess = xp.where(((is_undefined > 0) | is_unseen) & (residual > 0), 1 / eps, excess)
     return Action(
-        nodes.coefficients(heights[:, None])[:, 0],
-        jnp.where(doubtful & unfinished, 1 / eps, excess),
-        rounding * reciprocal(length),
-        nodes.sizes[jnp.argmax(moved)],
-        nodes.leave_domain(heights) | ~(unfinished | jnp.all(jnp.isfinite(weighted))),
+        run,
+        nodes,
+        nodes.status(f, f(nodes.values)),
+        reduce_columns(maxima=[excess.T])[0],
+        (length * fit.unit)[:, 0],
+        (rounding * reciprocal(length))[:, 0],
+        (felt * reciprocal(noise))[:, 0],
     )
+
+
+class _State(NamedTuple):
+    found: Action
+    goal: Array  # the depth of the next test
+    is_open: Array
 
 
 def converge(
-    recurrence: Recurrence, run: Run, f: Heights, tol: Array, needed: Array
-) -> tuple[Run, Action]:
-    """`run`, taken on until f(A) on each start vector is within `tol`, or to its last step."""
-    steps, columns = run.alpha.shape
-    State = tuple[Run, Action, Array, Array]
+    recurrence: Recurrence, block: Array, f: Heights, family: Family, tol: Array, needed: Array
+) -> Action:
+    """A run from `block`, until each of the `family` is within its `tol`, or to its last step."""
+    steps, run = recurrence.memory.steps, recurrence.begin(block)
 
-    def is_open(found: Action) -> Array:
-        return (found.excess > 1) & ~found.undefined
-
-    def stretch(state: State) -> State:
-        old, before, goal, _ = state
-        run = recurrence.advance(old, goal)
-        found = on_nodes(run, f, lambda nodes: _judged(f, nodes, tol, recurrence.eps, run.depth))
-        found = found._replace(undefined=found.undefined & (run.lengths > 0))
-        keep = ~is_open(before) & (before.excess <= found.excess)
-        found = Action(*(jnp.where(keep, x.T, y.T).T for x, y in zip(before, found, strict=True)))
+    def stretch(state: _State) -> _State:
+        old, goal = state.found, state.goal
+        run = recurrence.advance(old.run.ended(old.excess <= 1), goal)
+        found = _judged(run, f, family, tol, recurrence.eps)
         # Convergence speeds up as it goes, so aim a little short.
-        rate = 1.2 * jnp.log(before.excess / found.excess) / (run.depth - old.depth)
-        more = jnp.where(rate > 0, jnp.log(found.excess) / rate + 1, jnp.inf)
-        more = jnp.clip(jnp.max(jnp.where(is_open(found), more, 0)), 2 + goal / 8, goal)
-        goal = jnp.minimum(goal + batch_max(more.astype(jnp.int32)), steps)
-        return run, found, goal, needed & jnp.any(is_open(found)) & (run.depth < steps)
+        taken, depth = (x.astype(tol.dtype) for x in (run.depth - old.run.depth, goal))
+        rate = 1.2 * xp.log(old.excess / found.excess) / taken
+        more = xp.where(rate > 0, xp.log(found.excess) / rate + 1, xp.inf)
+        more = xp.clip(largest(xp.where(found.excess > 1, more, 0)), 2 + depth / 8, depth)
+        is_open = needed & (found.status == 0) & ~everywhere(found.excess <= 1) & (goal < steps)
+        return _State(found, xp.minimum(goal + batch_max(more.astype(xp.int32)), steps), is_open)
 
-    zeros = jnp.zeros(columns, tol.dtype)
-    coefficients = jnp.zeros((columns, steps), f(zeros).dtype)
-    nothing = Action(coefficients, zeros + 1 / recurrence.eps, zeros, zeros, zeros != 0)
-    goal = jnp.clip(run.depth, min(_FIRST_TEST, steps), steps)
-    return repeat(lambda state: state[3], stretch, (run, nothing, goal, needed))[:2]
-
-
-def applied(recurrence: Recurrence, run: Run, coefficients: Array) -> Array:
-    """Q times (columns, steps, c) `coefficients`, for the start vectors at their own lengths."""
-    return recurrence.combined(run, jnp.swapaxes(coefficients, 0, 1)) * run.lengths[:, None]
-
-
-def converged_run(
-    recurrence: Recurrence, block: Array, f: Heights, tol: Array
-) -> tuple[Run, Action]:
-    """For a derivative, which has no status: the lengths are NaN where it failed."""
-    start = recurrence.begin(block)
-    run, found = converge(recurrence, start, f, tol, jnp.all(jnp.isfinite(start.lengths)))
-    failed = ((found.excess > 1) | found.undefined) & (run.lengths != 0)
-    return run._replace(lengths=jnp.where(failed, jnp.nan, run.lengths)), found
+    zeros = xp.zeros_like(run.lengths)
+    blank = Action(run, Nodes.blank(run), xp.int32(0), zeros + 1 / recurrence.eps, *[zeros] * 3)
+    first = _State(blank, xp.int32(min(_FIRST_TEST, steps)), needed)
+    return repeat(lambda state: state.is_open, stretch, first).found

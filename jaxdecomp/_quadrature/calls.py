@@ -4,22 +4,24 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxdecomp._api.options import check_count, make_settings, square_operator
+from jaxdecomp._backend import constant, mapped, when, xp
 from jaxdecomp._failure import brief, refuse_bad_input
+from jaxdecomp._jax.dispatch import dispatched
 from jaxdecomp._jax.pytree import pytree
-from jaxdecomp._jax.transforms import beside, compiled, is_traced, over_batch
-from jaxdecomp._linalg.products import column_norms
-from jaxdecomp._linalg.random import random_block
+from jaxdecomp._jax.transforms import beside, is_traced, over_batch
+from jaxdecomp._linalg.products import column_norms, largest
+from jaxdecomp._linalg.random import random_block, random_signs
 from jaxdecomp._linalg.scaling import power_of_two
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.convert import as_array
-from jaxdecomp._problems.base import Settings, Target
-from jaxdecomp._problems.hermitian import Hermitian
-from jaxdecomp._quadrature.gauss import gauss_rule
+from jaxdecomp._problems.base import Problem, Settings
+from jaxdecomp._quadrature.gauss import exact_rule, gauss_rule
+from jaxdecomp._quadrature.plan import enforced, may_fall_back, posed
 from jaxdecomp._quadrature.recurrence import tridiagonalize
 from jaxdecomp._quadrature.tangent import differentiable_lanczos
 from jaxdecomp._status import Status, fault, first_fault
@@ -27,6 +29,12 @@ from jaxdecomp._status import Status, fault, first_fault
 _MAX_PROBES = 2**20
 _MAX_SMALL_ENTRIES = 2**27
 _MAX_BASIS_ENTRIES = 2**35
+# A run is blurred if such a share of the rows is below so many of its rounding errors: with a
+# fallback, and without.
+_BLURRED = (0.1, 256), (0.5, 4)
+_ADVICE = (
+    "most rows are smaller than the rounding error of the largest; use float64, or lower a penalty"
+)
 
 
 class LanczosResult(NamedTuple):
@@ -76,22 +84,23 @@ class SpectralDensity:
         1.0
         """
         width = None if width is None else beside(self, width, self.nodes.dtype)
-        return _smooth(self, as_array(grid).astype(self.nodes.dtype), width)
+        return _smooth(self, as_array(grid), width)
 
     def __repr__(self) -> str:
         return f"SpectralDensity(nodes={brief(self.nodes)}, weights={brief(self.weights)})"
 
 
-@compiled
+@dispatched
 def _smooth(density: SpectralDensity, grid: Array, width: Array | None) -> Array:
     nodes, weights = density.nodes[..., None, :], density.weights[..., None, :]
     if width is None:
-        size = jnp.max(jnp.abs(nodes), axis=-1, keepdims=True)
-        extent = jnp.ptp(nodes, axis=-1, keepdims=True)
+        size = xp.max(xp.abs(nodes), axis=-1, keepdims=True)
+        extent = xp.ptp(nodes, axis=-1, keepdims=True)
         # A spectrum of one value has no range to go by.
-        width = 0.02 * jnp.where(extent > 1e-4 * size, extent, jnp.where(size > 0, size, 1))
-    heights = jax.scipy.stats.norm.pdf((grid.reshape(-1, 1) - nodes) / width) / width
-    return jnp.sum(weights * heights, axis=-1)
+        width = 0.02 * xp.where(extent > 1e-4 * size, extent, xp.where(size > 0, size, 1))
+    distances = (grid.astype(nodes.dtype).reshape(-1, 1) - nodes) / width
+    heights = xp.exp(-(distances**2) / 2) / (width * (2 * np.pi) ** 0.5)
+    return xp.sum(weights * heights, axis=-1)
 
 
 def _check_size(operator: Operator, steps: int, probes: int) -> None:
@@ -125,54 +134,55 @@ def lanczos(a: Any, steps: int, *, start: Any = None, key: Array | None = None) 
     operator = square_operator(a)
     steps = check_count("steps", steps, 1, operator.shape[0])
     _check_size(operator, steps, 1)
-    if start is not None:
-        start = _start_vector(operator, start)
+    start = None if start is None else _checked_start(operator, start)
     settings = make_settings(operator, key=key)
     return refuse_bad_input(*_lanczos(operator, start, settings, steps=steps))
 
 
-def _start_vector(operator: Operator, start: Any) -> Array:
-    length, batch_shape = operator.shape[0], operator.batch_shape
-    start = operator.flatten(
-        jax.tree.map(lambda x: jnp.expand_dims(as_array(x), -1), start), 1
-    ).squeeze(-1)
-    if start.shape not in ((length,), (*batch_shape, length)):
-        raise ValueError(f"start must be a vector of length {length}, but got shape {start.shape}")
-    if jnp.iscomplexobj(start) and not jnp.issubdtype(operator.dtype, jnp.complexfloating):
+def _checked_start(operator: Operator, start: Any) -> Any:
+    is_tree = operator.storage == "function"
+    start = jax.tree.map(as_array, start) if is_tree else as_array(start)
+    length, found = operator.shape[0], jax.eval_shape(_as_column, operator, start)
+    if found.shape[:-1] not in ((length,), (*operator.batch_shape, length)):
+        raise ValueError(
+            f"start must be a vector of length {length}, but got shape {found.shape[:-1]}"
+        )
+    if found.dtype.kind == "c" and operator.dtype.kind != "c":
         raise TypeError("start is complex, so the matrix must have a complex dtype too")
-    usable = jnp.all(jnp.isfinite(start)) & jnp.all(jnp.any(start, axis=-1))
-    if not is_traced(usable) and not jax.device_get(usable):
+    if not is_traced(usable := _is_usable(operator, start)) and not jax.device_get(usable):
         raise ValueError("start must be finite and not zero")
-    return jnp.broadcast_to(start.astype(operator.dtype), (*batch_shape, length))
+    return start
 
 
-def _posed(operator: Operator, settings: Settings) -> Hermitian:
-    # No pairs are wanted: the problem serves for its checks, its scale and its shift.
-    return Hermitian.pose(operator, Target(0), settings, None, by_entries=False)
+def _as_column(operator: Operator, start: Any) -> Array:
+    return operator.flatten(jax.tree.map(lambda x: xp.expand_dims(x, -1), start), 1)
 
 
-@compiled
+@dispatched
+def _is_usable(operator: Operator, start: Any) -> Array:
+    column = _as_column(operator, start)
+    return xp.all(xp.isfinite(column)) & xp.all(xp.any(column != 0, axis=-2))
+
+
+@dispatched
 def _lanczos(
-    operator: Operator, start: Array | None, settings: Settings, *, steps: int
+    operator: Operator, start: Any, settings: Settings, *, steps: int
 ) -> tuple[LanczosResult, Array]:
     def member(operator: Operator, start: Array | None) -> tuple[LanczosResult, Array]:
-        problem = _posed(operator, settings)
-        first = random_block(settings.seed(4), (operator.shape[0], 1), operator.dtype)
-        if start is not None:
-            first = start[:, None] / power_of_two(jnp.max(jnp.abs(start))).astype(start.dtype)
+        problem = posed(operator, settings)
+        if start is None:
+            start = random_block(settings.seed(4), (operator.shape[0], 1), operator.dtype)
+        first = start / power_of_two(xp.max(xp.abs(start))).astype(start.dtype)
         first = first / column_norms(first).astype(first.dtype)
-        found, validation = (
-            tridiagonalize(problem, lax.stop_gradient(first), steps),
-            problem.validation,
-        )
-        found = jax.tree.map(lambda x: x[0], found)
-        alpha, beta, basis = differentiable_lanczos(problem.source, first, found)
-        status = first_fault(
-            validation.status, fault(~jnp.all(jnp.isfinite(first)), Status.NOT_FINITE)
-        )
-        basis = operator.unflatten(basis, 1)
-        return LanczosResult(alpha * validation.scale, beta * validation.scale, basis), status
+        found = tuple(x[0] for x in tridiagonalize(problem, constant(first), steps))
+        alpha, beta, basis = differentiable_lanczos(problem.source, first, found)  # type: ignore[arg-type]
+        validation = problem.validation.refusing(~xp.all(xp.isfinite(first)), Status.NOT_FINITE)
+        basis, scale = operator.unflatten(basis, 1), validation.scale
+        return LanczosResult(alpha * scale, beta * scale, basis), validation.status
 
+    if start is not None:
+        start = _as_column(operator, start).astype(operator.dtype)
+        start = xp.broadcast_to(start, (*operator.batch_shape, *start.shape[-2:]))
     return over_batch(member, operator.batch_shape)(operator, start)
 
 
@@ -199,24 +209,32 @@ def spectral_density(
     probes = check_count("probes", probes, 1, _MAX_PROBES)
     _check_size(operator, steps, probes)
     settings = make_settings(operator, key=key)
-    return refuse_bad_input(*_density(operator, settings, steps=steps, probes=probes))
+    return enforced(*_density(operator, settings, steps=steps, probes=probes), _ADVICE)
 
 
-@compiled
+@dispatched
 def _density(
     operator: Operator, settings: Settings, *, steps: int, probes: int
 ) -> tuple[SpectralDensity, Array]:
-    length = operator.shape[0]
+    length, fallback = operator.shape[0], may_fall_back(operator)
 
     def member(operator: Operator) -> tuple[SpectralDensity, Array]:
-        problem = _posed(operator, settings)
-        negative = random_block(settings.seed(4), (length, probes), jnp.float32) < 0
-        starts = jnp.where(negative, -1, 1).astype(operator.dtype) / length**0.5
+        problem = posed(operator, settings)
+        starts = random_signs(settings.seed(4), (length, probes), operator.dtype) / length**0.5
         found = tridiagonalize(problem, starts, steps)
-        nodes, weights = jax.vmap(partial(gauss_rule, problem))(starts.T[..., None], found)
-        density = SpectralDensity(
-            nodes.ravel() * problem.validation.scale, weights.ravel() / probes
-        )
-        return density, problem.validation.status
+        nodes, weights = mapped(partial(gauss_rule, problem))(starts.T[..., None], found)
+        is_blurred = problem.usable & _is_blurred(problem, constant(nodes), *_BLURRED[not fallback])
+        rule = nodes.ravel(), weights.ravel() / probes, fault(is_blurred, Status.NOT_CONVERGED)
+        if fallback:
+            rule = when(is_blurred, partial(exact_rule, problem, probes * steps), rule)
+        density = SpectralDensity(rule[0] * problem.validation.scale, rule[1])
+        return density, first_fault(problem.validation.status, rule[2])
 
     return over_batch(member, operator.batch_shape)(operator)
+
+
+def _is_blurred(problem: Problem, nodes: Array, share: float, roundings: int) -> Array:
+    """Each step mixes the largest rows into the others, which then keep no digit of their own."""
+    (rows,) = problem.row_sizes(problem.flat_rounding().weights)
+    noise = roundings * problem.validation.eps * largest(xp.abs(nodes))
+    return xp.mean((rows > 0) & (rows + xp.abs(problem.shift) < noise)) > share

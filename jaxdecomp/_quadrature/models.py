@@ -4,15 +4,14 @@ The whole spectrum serves a small matrix, and is the fallback of any that may be
 Chebyshev series gives the second derivatives of the others.
 """
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.fft import dct
 from jax.tree_util import Partial
 
-from jaxdecomp._backend import batch_max
+from jaxdecomp._backend import batch_max, constant, xp
+from jaxdecomp._linalg.full import finite
 from jaxdecomp._linalg.products import inner, matmul
 from jaxdecomp._linalg.random import random_block
 from jaxdecomp._linalg.scaling import epsilon
@@ -20,11 +19,11 @@ from jaxdecomp._operators.base import Operator
 from jaxdecomp._pipeline import decompose
 from jaxdecomp._problems.base import Settings, Target
 from jaxdecomp._problems.hermitian import Hermitian
-from jaxdecomp._quadrature.action import converged_run
-from jaxdecomp._quadrature.nodes import Heights, on_nodes
+from jaxdecomp._quadrature.action import converge
+from jaxdecomp._quadrature.heights import Heights
 from jaxdecomp._quadrature.recurrence import Recurrence
 from jaxdecomp._solvers.plan import Plan
-from jaxdecomp._status import Status, fault, first_fault
+from jaxdecomp._status import first_fault
 from jaxdecomp._subspace.matrix_function import Curve, hermitian_function
 
 # A series has up to the square of this many terms, and its gradient keeps a few times this many.
@@ -33,36 +32,33 @@ _COLUMNS_AT_ONCE = 4
 
 
 class Spectrum:
-    """f(A) = Q F Qᴴ, from all eigenpairs."""
+    """f(A) = Q F Qᴴ, from all eigenpairs. `a` is scaled as `f` expects, but not shifted."""
 
     def __init__(self, a: Operator, f: Heights, settings: Settings) -> None:
         problem = Hermitian.pose(a, Target(a.shape[0]), settings, None, by_entries=True)
         subspace, info = decompose(problem, Plan())
-        core, _, errors = subspace.unscaled()
-        curve = Curve.of(
-            Partial(Heights.__call__, dataclasses.replace(f, shift=0 * f.shift)), core, errors
-        )
+        (core, _, errors), f = subspace.unscaled(), Heights(f.f, 0 * f.shift, f.scale)
+        curve = Curve.of(Partial(Heights.__call__, f), core, errors)
         # The bound on rounding is a worst case. A small jitter lies within it, and is still there.
-        finer, fixed = Curve.of(curve.f, core, errors / 8), lax.stop_gradient(curve)
-        is_pole = ~jnp.isfinite(fixed.heights(fixed.points))
-        curve = curve._replace(points=jnp.where(is_pole, finer.points, curve.points))
-        self.middle = hermitian_function(curve, core)
-        self.basis = subspace.bases[0].astype(self.middle.dtype)
-        fixed = lax.stop_gradient(curve)
-        heights = fixed.heights(fixed.points)
-        self.status = first_fault(
-            info.status, fault(~jnp.all(jnp.isfinite(heights)), Status.OUT_OF_DOMAIN)
-        )
-        moved = jnp.abs(fixed.heights(fixed.points + fixed.errors) - heights)
+        finer, fixed = Curve.of(curve.f, core, errors / 8), constant(curve)
+        is_pole = ~xp.isfinite(fixed.heights(fixed.points))
+        curve = curve._replace(points=xp.where(is_pole, finer.points, curve.points))
+        middle, (basis,) = hermitian_function(curve, core), subspace.bases
+        self.middle, self.basis = (x.astype(xp.result_type(middle, basis)) for x in (middle, basis))
+        self.f, self.values, errors = constant((f, curve.points * curve.scale, errors))
+        heights, beside = self.f(xp.stack([self.values, self.values + errors]))
+        self.status = first_fault(info.status, self.f.status(self.values, heights))
         # What rounding may have done to the trace.
-        self.error = jnp.linalg.norm(jnp.nan_to_num(moved, posinf=0)) + epsilon(
-            errors.dtype
-        ) * jnp.sum(jnp.abs(heights))
+        self.size = xp.sum(xp.abs(heights))
+        self.error = xp.linalg.norm(finite(beside - heights)) + epsilon(errors.dtype) * self.size
 
     def times(self, block: Array) -> Array:
-        return matmul(
-            self.basis, matmul(self.middle, inner(self.basis, block.astype(self.basis.dtype)))
-        )
+        along = inner(self.basis, block.astype(self.basis.dtype))
+        return matmul(self.basis, matmul(self.middle, along))
+
+    @property
+    def trace(self) -> Array:
+        return xp.trace(self.middle) if self.f.is_complex else xp.trace(self.middle).real
 
 
 def _interval(recurrence: Recurrence, f: Heights, settings: Settings) -> tuple[Array, Array]:
@@ -70,9 +66,8 @@ def _interval(recurrence: Recurrence, f: Heights, settings: Settings) -> tuple[A
     probe = random_block(
         settings.seed(8), (recurrence.operator.shape[0], 1), recurrence.operator.dtype
     )
-    run, _ = converged_run(recurrence, probe, f, settings.tol)
-    ends = on_nodes(run, f, lambda nodes: (jnp.min(nodes.values), jnp.max(nodes.values)))
-    low, high = (end[0] + f.shift for end in ends)
+    nodes = converge(recurrence, probe, f, f.alone, settings.tol, jnp.bool_(True)).nodes
+    low, high = nodes.values[-1, 0] + f.shift, nodes.values[0, 0] + f.shift
     # Zero is where f is most often singular, so the margins stop short of it.
     margin = 0.01 * jnp.maximum(high - low, jnp.maximum(jnp.abs(low), jnp.abs(high)))
     low, high = (

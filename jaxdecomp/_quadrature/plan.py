@@ -1,19 +1,17 @@
-"""What `funm` and `trace` share: the user's f, the choice of route, and the failure policy."""
+"""What the functions of a matrix share: a problem, a route, a derivative rule and failures."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxdecomp._backend import batch_max
+from jaxdecomp._backend import branch, constant, on_host
 from jaxdecomp._failure import ConvergenceError, refuse_bad_input, worst_status
-from jaxdecomp._jax.manual import varying_axes
-from jaxdecomp._jax.program import Program, trace
 from jaxdecomp._jax.rules import Moving, first_order, second_order
 from jaxdecomp._jax.transforms import is_traced
 from jaxdecomp._operators.base import Operator
+from jaxdecomp._problems.base import Settings, Target
+from jaxdecomp._problems.hermitian import Hermitian
 from jaxdecomp._quadrature.recurrence import SLAB, Memory
 from jaxdecomp._status import Status
 
@@ -22,34 +20,11 @@ Result = TypeVar("Result")
 MAX_STEPS = 2048
 # Input that is not an array may be made dense up to this size. XLA reserves the memory for it.
 _MAX_DENSE = 2048
-# A length that no f has by chance, to see what f does to the axis of the values.
-_MARK = 7919
 
 
-def elementwise(f: Callable[[Array], Array], operator: Operator) -> Program:
-    """`f` on one value, as a pytree whose leaves are all that it closes over."""
-    if not callable(f):
-        raise TypeError(f"f must be a function of the eigenvalues, not a {type(f).__name__}")
-    real = jnp.finfo(operator.dtype).dtype
-
-    def heights(x: Array) -> Array:
-        y = jnp.asarray(f(x))
-        if y.shape not in (x.shape, ()):
-            raise ValueError(
-                f"f must act on each value alone, but it maps shape {x.shape} to {y.shape}"
-            )
-        return jnp.broadcast_to(
-            y.astype(jnp.promote_types(real, jnp.complex64) if jnp.iscomplexobj(y) else real),
-            x.shape,
-        )
-
-    axes = varying_axes(operator)
-    if trace(heights, jax.ShapeDtypeStruct((_MARK,), real), axes)[0].mixes_along(_MARK):
-        raise ValueError(
-            "f must act on each value alone, since the values are never all known; "
-            "for an f that reads the whole spectrum, use eigh(a).reconstruct(f)"
-        )
-    return trace(heights, jax.ShapeDtypeStruct((1,), real), axes)[0]
+def posed(operator: Operator, settings: Settings) -> Hermitian:
+    """No pairs are wanted: the problem serves for its checks, its scale and its shift."""
+    return Hermitian.pose(operator, Target(0), settings, None, by_entries=False)
 
 
 def memory_for(operator: Operator, columns: int, steps: int) -> Memory:
@@ -57,15 +32,26 @@ def memory_for(operator: Operator, columns: int, steps: int) -> Memory:
     n = operator.shape[0]
     if operator.has_costly_products or n <= 512:
         kept = min(max(2**24 // (n * columns), SLAB), 512) // SLAB * SLAB
-        if min(n, steps) <= kept:
-            return Memory.whole(min(n, steps))
-        return Memory(steps, kept, SLAB, orthogonal=True)
-    ring = min(max(2**20 // (n * columns), 4), SLAB)
-    return Memory(steps, ring * max(min(2**22 // (n * columns), 256) // ring, 1), ring, False)
+        return (
+            Memory.whole(min(n, steps))
+            if min(n, steps) <= kept
+            else Memory(steps, kept, SLAB, True)
+        )
+    slab = min(max(2**20 // (n * columns), 4), SLAB)
+    return Memory(steps, slab * max(min(2**22 // (n * columns), 256) // slab, 1), slab, False)
 
 
 def may_fall_back(operator: Operator) -> bool:
     return operator.shape[0] <= _MAX_DENSE or (operator.storage == "array" and not operator.sharded)
+
+
+def is_in_doubt(status: Array) -> Array:
+    """Whether the exact spectrum may tell otherwise than a run has."""
+    return (
+        (status == Status.NOT_CONVERGED)
+        | (status == Status.OUT_OF_DOMAIN)
+        | (status == Status.OVERFLOW)
+    )
 
 
 class Rule(NamedTuple):
@@ -78,41 +64,36 @@ class Rule(NamedTuple):
 
     def attached(self, value: Array, known: Any, failed: Array | None, *arguments: Any) -> Array:
         """Where the run `failed`, the first derivative is that of `dense`, as the value is."""
+        if on_host():
+            return value
 
         def either(quick: Callable[..., Any], slow: Callable[..., Any]) -> Callable[..., Any]:
             def chosen(point: tuple[Any, Array | None], moving: Moving, linear: Any) -> Any:
                 known, failed = point
                 if failed is None:
                     return quick(known, moving, linear)
-                return lax.cond(
-                    batch_max(failed),
+                return branch(
+                    failed,
                     lambda: slow(moving, lambda *x: self.dense(known, *x), linear),
                     lambda: quick(known, moving, linear),
                 )
 
             return chosen
 
-        known = lax.stop_gradient(known)
+        known = constant(known)
         slopes = either(self.forward, Moving.push), either(self.backward, Moving.pull)
-        small = failed is not None or arguments[0].shape[0] <= _MAX_DENSE
         linear = first_order(*slopes, value, (known, failed), *arguments)
-        slow = self.dense if small else self.series
+        slow = (
+            self.dense if failed is not None or arguments[0].shape[0] <= _MAX_DENSE else self.series
+        )
 
         def model(known: Any, *arguments: Any) -> Array:
-            return slow(lax.stop_gradient(known), *arguments)
+            return slow(constant(known), *arguments)
 
         return value + linear + second_order(model, value, known, *arguments)
 
 
-def run(
-    program: Callable[..., tuple[Result, Array]], *arguments: Any, fallback: bool, advice: str
-) -> Result:
-    """`program` gives a result and its status. A concrete call compiles a fallback on demand."""
-    first = fallback and is_traced(arguments)
-    result, status = program(*arguments, fallback=first)
-    doubts = Status.NOT_CONVERGED, Status.OUT_OF_DOMAIN
-    if fallback and not first and (is_traced(status) or worst_status(status)[0] in doubts):
-        result, status = program(*arguments, fallback=True)
+def enforced(result: Result, status: Array, advice: str) -> Result:
     result = refuse_bad_input(result, status, strict=True)
     if not is_traced(result) and (worst := worst_status(status))[0] == Status.NOT_CONVERGED:
         raise ConvergenceError(

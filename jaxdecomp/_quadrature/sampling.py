@@ -1,83 +1,106 @@
-"""The trace of f(A): the dominant eigenvalues one by one, and the rest by random probes."""
+"""tr f(A) ≈ the mean of zᴴ f(A) z over random signs z, each by Gauss quadrature.
+
+See Ubaru, Chen and Saad, "Fast estimation of tr(f(A)) via stochastic Lanczos quadrature" (2017).
+The dominant pairs are taken out first, as in Hutch++ (Meyer, Musco, Musco and Woodruff, 2021).
+"""
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import scipy.special
-from jax import Array, lax
+from jax import Array
 
-from jaxdecomp._backend import repeat, when
-from jaxdecomp._linalg.graded import graded_eigh
+from jaxdecomp._backend import constant, loop, mapped, repeat, when, xp
+from jaxdecomp._jax.rules import Moving
+from jaxdecomp._linalg.full import finite
 from jaxdecomp._linalg.orthonormal import orthonormalize
 from jaxdecomp._linalg.products import (
-    column_dots,
+    column_squares,
     column_sums,
-    from_rows,
-    inner,
-    matmul,
+    everywhere,
+    largest,
     project_out,
+    reduce_columns,
+    squared,
+    totals,
 )
+from jaxdecomp._linalg.random import random_signs
 from jaxdecomp._linalg.scaling import epsilon, power_of_two, reciprocal
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.validation import mixture_error, with_mixture
-from jaxdecomp._problems.base import Problem, Settings
-from jaxdecomp._quadrature.action import applied, converge
-from jaxdecomp._quadrature.nodes import Heights, Nodes, finite, on_nodes, remainders
+from jaxdecomp._problems.base import Settings
+from jaxdecomp._quadrature.action import images
+from jaxdecomp._quadrature.dominant import Dominant
+from jaxdecomp._quadrature.heights import Family, Heights
+from jaxdecomp._quadrature.nodes import Nodes, nodes_of
 from jaxdecomp._quadrature.recurrence import Recurrence, Run
-from jaxdecomp._solvers.lanczos import krylov_space
+from jaxdecomp._quadrature.remainder import fitted, outposts
+from jaxdecomp._status import Status, fault, first_fault
 
-# A pair is taken out if its residual is this share of its distance from the bulk, both in value and
-# in height. The bias is the square of that.
-_LOCKED = 3e-3
 # The depth grows until the quadrature error is this share of the sampling error, or if that is
 # costly, until it is below it.
 _QUADRATURE_SHARE = 0.3
 _FIRST_DEPTH, _GROWTH, _COSTLY = 5, 1.4, 150
-# The gradient's vectors are this many times less accurate than the mean of f, within limits.
-_SLOPE_SLACK, _LOOSEST_SLOPE = 10, 1e-2
+# An f that has been zero at every node is believed from this depth on.
+_SURELY_ZERO = 128
+# A slope whose quadrature ends this far from settled, or whose repeated run drifts so far, is NaN.
+_LOOSEST_SLOPE = 0.03
 # The bound on what lies beyond the nodes is this many times what it usually finds there.
 _BOUND_SLACK = 8
 _LINEAR_RANK = 16
 
 
-class Dominant(NamedTuple):
-    values: Array
-    rows: Array  # the vectors; those that are taken out come first, and the others are zero
-    taken: Array
-    bias: Array
-
-
 class Sampled(NamedTuple):
-    """The estimate is Σ weights · f(values)."""
-
-    values: Array
-    weights: Array
-    error: Array
-    converged: Array
-    undefined: Array
-    # For the derivative:
-    dominant: Dominant
     recurrence: Recurrence
     run: Run
+    dominant: Dominant
     probes: Array  # whose squared lengths add up to the count of the values that are left
-    slope_tol: Array
+    noise: Array  # of a product with a unit vector
+    tol: Array
+
+    def rule(self, nodes: Nodes) -> tuple[Array, Array]:
+        """The values and weights of the estimate Σ weight · f(value)."""
+        weights = nodes.first**2 * column_squares(self.probes)
+        weights = xp.append(self.dominant.taken.astype(weights.dtype), weights)
+        values = xp.append(self.dominant.values, nodes.values)
+        return xp.where(weights > 0, values, nodes.values[0, 0]), weights
+
+    def trial_vectors(self) -> Array:
+        """S, such that S Sᴴ is the identity on average."""
+        return xp.hstack([self.dominant.rows.T, self.probes])
 
 
-def signs(settings: Settings, n: int, count: int, dtype: jnp.dtype) -> Array:
-    words = settings.key_words
-    key = jax.random.wrap_key_data(words, impl="threefry2x32" if len(words) == 2 else "rbg")
-    bits = jax.random.bits(key, (n, -(-count // 32), 1), jnp.uint32) >> jnp.arange(
-        32, dtype=jnp.uint32
-    )
-    return jnp.where(bits.reshape(n, -1)[:, :count] & 1, -1, 1).astype(dtype)
+class Means(NamedTuple):
+    """Of some functions, over the values that are left."""
+
+    mean: Array
+    change: Array  # of the mean, in the last stretch
+    sampling: Array  # its error from the scatter of the probes
+    quadrature: Array  # and from the depth of their runs
+    size: Array  # the root mean square of the function
+    spread: Array  # its standard deviation
+
+
+class _State(NamedTuple):
+    run: Run
+    nodes: Nodes
+    status: Array
+    means: Means
+    is_settled: Array
+
+
+class Estimated(NamedTuple):
+    sampled: Sampled
+    rule: tuple[Array, Array]
+    error: Array
+    status: Array
 
 
 def _norm(x: Array) -> Array:
-    unit = power_of_two(jnp.max(jnp.abs(x)))
-    return unit * jnp.linalg.norm(x / unit)
+    unit = power_of_two(largest(xp.abs(x)))
+    return unit * xp.sqrt(totals(squared(x / unit))[0])
 
 
 def _pooled(means: Array, shares: Array) -> tuple[Array, Array]:
@@ -85,183 +108,157 @@ def _pooled(means: Array, shares: Array) -> tuple[Array, Array]:
 
     That is widened by Student's factor, so that two of them cover 95% with few probes too.
     """
-    count, mean = len(means), jnp.sum(shares * means)
+    count, mean = len(means), xp.sum(shares * means)
     factor = float(scipy.special.stdtrit(count - 1, 0.977) / 2 * (count / (count - 1)) ** 0.5)
     return mean, factor * _norm(shares * (means - mean))
 
 
 def _shares(probes: Array) -> Array:
-    squares = column_dots(probes, probes)
-    return squares * reciprocal(jnp.sum(squares))
+    squares = column_squares(probes)
+    return squares * reciprocal(totals(squares)[0])
 
 
-def dominant_pairs(problem: Problem, f: Heights, block: int, size: int) -> Dominant:
-    """The pairs that converge in one block Krylov space of this `size`."""
-    krylov = krylov_space(problem, block, size)
-    values, turns = graded_eigh(krylov.hermitian)
-    last = turns[-block:]
-    residuals = jnp.sqrt(
-        jnp.abs(column_dots(last, matmul(inner(krylov.remainder, krylov.remainder), last)))
+def _means(
+    nodes: Nodes, places: Array, inverse: Array, shares: Array, old: Means, *fit: Array
+) -> Means:
+    """For one function, from its `Fit` at the `places`, and from what noise does to its heights."""
+    (heights, unit, moved, remainders, blurred), weights = fit, nodes.first**2
+    heights = xp.where(weights == 0, 0, heights)
+    means = column_sums(weights * heights)
+    moved = unit * moved / 4 + finite(xp.abs(blurred - heights))
+    variances, moved, top, bottom, residuals = reduce_columns(
+        (weights * squared((heights - means) / unit), weights * moved),
+        (*(weights * (nodes.values == nodes.values[end]) for end in (0, -1)), xp.abs(nodes.last)),
+        seldom=True,
     )
-    # The start vectors are random, so their weights on the values show where the bulk is.
-    order = jnp.argsort(values)
-    mass = jnp.cumsum(column_dots(turns[:block], turns[:block])[order])
-    bulk = values[order[jnp.argmax(mass >= block / 2)]]
-    heights = f(values)
-    rise = jnp.maximum(*(jnp.abs(f(values + x) - heights) for x in (residuals, -residuals)))
-    distance, lead = jnp.abs(values - bulk), jnp.abs(heights - f(bulk))
-    taken = (residuals < _LOCKED * distance) & (rise <= _LOCKED * lead) & jnp.isfinite(heights)
-    bias = jnp.sum(
-        jnp.where(taken, lead * residuals * reciprocal(distance) * rise * reciprocal(lead), 0)
+    # Beyond an end f may differ. The weight there is below 1 / π², and below that end's own.
+    end = xp.where(places > nodes.values[0], top, xp.where(places < nodes.values[-1], bottom, 0))
+    (hidden,) = reduce_columns(maxima=[remainders * xp.fmin(inverse, end / inverse)], seldom=True)
+    spread, rounding, hidden, residual = totals(
+        *(shares * x for x in (unit * xp.sqrt(variances), moved, unit * hidden, residuals))
     )
-    order = jnp.argsort(~taken)
-    rows = from_rows(krylov.basis, jnp.where(taken, turns, 0)[:, order]).T
-    return Dominant(jnp.where(taken, values, bulk)[order], rows, taken[order], bias)
+    mean, sampling = _pooled(means, shares)
+    # The changes fall about geometrically, and the error is the sum of those to come.
+    change = xp.where(old.size < 0, xp.inf, xp.abs(mean - old.mean))
+    ratio = xp.fmax(xp.fmin(xp.where(xp.isfinite(old.change), change / old.change, 1), 0.8), 0.2)
+    # One change can be small by chance, where f has a step.
+    quadrature = xp.maximum(change * ratio / (1 - ratio), finite(old.change) / 8)
+    quadrature = xp.where(
+        xp.isfinite(change), xp.maximum(quadrature, hidden / _BOUND_SLACK), xp.inf
+    )
+    quadrature, size = xp.where(residual > 0, quadrature, 0), xp.hypot(xp.abs(mean), spread)
+    return Means(mean, change, xp.hypot(sampling, rounding), quadrature, size, spread)
+
+
+def _deepened(
+    sampled: Sampled, f: Heights, family: Family, least_depth: int, needed: Array
+) -> _State:
+    """Until the rules for all of the `family` are as accurate as the probes' scatter.
+
+    While all have been zero at every node, it goes on to the `least_depth`.
+    """
+    recurrence, start, _, probes, noise, tol = sampled
+    shares, steps = _shares(probes), recurrence.memory.steps
+
+    def deepen(old: _State) -> _State:
+        goal = xp.where(old.means.size[0] < 0, old.run.depth, _GROWTH * old.run.depth + 1)
+        run = recurrence.advance(old.run, xp.clip(goal.astype(xp.int32), _FIRST_DEPTH, steps))
+        nodes = nodes_of(run, f)
+        points = outposts(nodes, f.shift)
+        *fit, inverse = fitted(family, nodes, points, f.shift, recurrence.eps, run.depth)
+        # Noise in the products widens the spectrum, which no number of probes averages out.
+        above, below = family(xp.stack([nodes.values + noise, nodes.values - noise]))
+        each = mapped(partial(_means, nodes, xp.vstack(points), inverse[..., 0], shares))
+        means = each(old.means, *(xp.moveaxis(x, -1, 0) for x in (*fit, (above + below) / 2)))
+
+        # Random signs have no scatter on a diagonal matrix. As the depth gets costly, it settles
+        # for the scatter that another basis would give.
+        depth = run.depth.astype(tol.dtype)
+        usual = means.spread * (2 / probes.size) ** 0.5 * xp.minimum(depth / _COSTLY, 1) ** 8
+        share = xp.clip(depth / (2 * _COSTLY), _QUADRATURE_SHARE, 1)
+        allowed = share * xp.maximum(means.sampling, usual) + tol * (means.size + exact) / 8
+        is_unseen = (
+            (means.size + exact == 0) & (depth < least_depth) & (largest(xp.abs(nodes.last)) > 0)
+        )
+        is_settled = everywhere((means.quadrature <= allowed) & ~is_unseen)
+        return _State(run, nodes, nodes.status(f, f(nodes.values)), means, is_settled)
+
+    def is_open(state: _State) -> Array:
+        is_first = state.means.size[0] < 0
+        return (
+            needed
+            & ~state.is_settled
+            & (state.status == 0)
+            & (is_first | (state.run.depth < steps))
+        )
+
+    heights = family(sampled.dominant.values)
+    exact = column_sums(xp.where(sampled.dominant.taken[:, None], xp.abs(heights), 0)) / len(probes)
+    zero = xp.zeros_like(exact)  # and a negative size marks the start
+    blank = Means(zero.astype(heights.dtype), zero, zero, zero, zero - 1, zero)
+    return repeat(
+        is_open, deepen, _State(start, Nodes.blank(start), xp.int32(0), blank, xp.bool_(False))
+    )
 
 
 def sample(
     recurrence: Recurrence, dominant: Dominant, probes: Array, f: Heights, tol: Array, needed: Array
-) -> Sampled:
-    """Gauss quadrature for each probe, to the depth that their scatter calls for."""
-    recurrence = dataclasses.replace(recurrence, locked=dominant.rows)
-    probes, steps = recurrence.unlocked(probes), recurrence.memory.steps
-    shares, rest = _shares(probes), (len(probes) - jnp.sum(dominant.taken)).astype(tol.dtype)
-    start = recurrence.begin(probes)
-    mixed = with_mixture(jnp.tile(start.vector, 2)[:, :4])
-    noise = jnp.linalg.norm(recurrence.unlocked(mixture_error(recurrence.operator.matmul(mixed))))
-    exact = jnp.where(dominant.taken, f(dominant.values), 0)
-
-    class State(NamedTuple):
-        run: Run
-        values: Array
-        weights: Array
-        mean: Array
-        change: Array  # of the mean, in the last stretch
-        sampling: Array
-        quadrature: Array
-        size: Array  # the root mean square of f
-        spread: Array  # its standard deviation
-        undefined: Array
-
-    def allowed(state: State) -> Array:
-        # Random signs have no scatter on a diagonal matrix. As the depth gets costly, it settles
-        # for the scatter that another basis would give.
-        usual = (
-            state.spread
-            * (2 / probes.size) ** 0.5
-            * jnp.minimum(state.run.depth / _COSTLY, 1).astype(tol.dtype) ** 8
-        )
-        finest = tol * (state.size + jnp.sum(jnp.abs(exact)) / rest) / 8
-        share = jnp.clip(state.run.depth / (2 * _COSTLY), _QUADRATURE_SHARE, 1).astype(tol.dtype)
-        return share * jnp.maximum(state.sampling, usual) + finest
-
-    def rule(nodes: Nodes) -> tuple[Array, ...]:
-        used = nodes.first != 0
-        values = jnp.where(used, nodes.values, nodes.values[jnp.argmax(jnp.abs(nodes.first))])
-        weights, heights = nodes.first**2 / jnp.sum(nodes.first**2), f(values)
-        # Noise in the products widens the spectrum, which no number of probes averages out.
-        bend = (f(values + noise) + f(values - noise)) / 2 - heights
-        moved = jnp.abs(finite(f(values + recurrence.eps * nodes.sizes) - heights)) / 4 + jnp.abs(
-            finite(bend)
-        )
-        mean, points = jnp.sum(weights * heights), nodes.beyond_ends()
-        # Beyond an end f may differ. The mass there is below 1 / π², and that end's weight.
-        inverse = jnp.abs(
-            jnp.sum(nodes.first * nodes.last * reciprocal(points[:, None] - values), axis=1)
-        )
-        ends = jnp.stack(
-            [jnp.max(jnp.where(values == end, weights, 0)) for end in (values.min(), values.max())]
-        )
-        mass = jnp.minimum(inverse**2, jnp.repeat(ends, len(points) // 2))
-        hidden = (
-            jnp.max(remainders(f, nodes, points, recurrence.eps) * reciprocal(inverse) * mass)
-            / _BOUND_SLACK
-        )
-        sums = mean, _norm(nodes.first * (heights - mean)), jnp.sum(weights * moved), hidden
-        return values, weights, *sums, nodes.leave_domain(heights), jnp.any(nodes.last != 0)
-
-    def deepen(old: State) -> State:
-        goal = jnp.maximum((_GROWTH * old.run.depth + 1).astype(jnp.int32), _FIRST_DEPTH)
-        run = recurrence.advance(old.run, jnp.minimum(goal, steps))
-        values, weights, means, spreads, moved, hidden, undefined, unfinished = on_nodes(
-            run, f, rule
-        )
-        mean, sampling = _pooled(means, shares)
-        # The changes fall about geometrically, and the error is the sum of those to come.
-        change = jnp.where(old.run.depth == 0, jnp.inf, jnp.abs(mean - old.mean))
-        ratio = jnp.where(jnp.isfinite(old.change), change / old.change, 1)
-        ratio = jnp.clip(jnp.nan_to_num(ratio, nan=1), 0.2, 0.8)
-        spread, rounding, hidden = (jnp.sum(shares * x) for x in (spreads, moved, hidden))
-        size = jnp.hypot(jnp.abs(mean), spread)
-        unseen = ~jnp.isfinite(change) | ((size == 0) & (run.depth < 128) & ~jnp.any(exact != 0))
-        # One change can be small by chance, where f has a step.
-        quadrature = jnp.maximum(change * ratio / (1 - ratio), finite(old.change) / 8)
-        quadrature = jnp.where(unseen, jnp.inf, jnp.maximum(quadrature, hidden))
-        quadrature = jnp.where(jnp.any(unfinished), quadrature, 0)
-        sampling = jnp.hypot(sampling, rounding)
-        return State(
-            run,
-            values,
-            weights,
-            mean,
-            change,
-            sampling,
-            quadrature,
-            size,
-            spread,
-            jnp.any(undefined),
-        )
-
-    def is_open(state: State) -> Array:
-        deep_enough = state.quadrature <= allowed(state)
-        return needed & ~deep_enough & ~state.undefined & (state.run.depth < steps)
-
-    zero, empty = jnp.zeros_like(tol), jnp.zeros((probes.shape[1], steps), tol.dtype)
-    first = State(
-        start, empty, empty, 0 * exact[0], zero, zero, zero + jnp.inf, zero, zero, zero != 0
+) -> Estimated:
+    has_locked = ~everywhere(~dominant.taken)
+    recurrence = dataclasses.replace(recurrence, locked=dominant.rows, has_locked=has_locked)
+    probes = recurrence.unlocked(probes)
+    exact, taken = totals(xp.where(dominant.taken, xp.abs(f(dominant.values)), 0), dominant.taken)
+    start, rest = recurrence.begin(probes), len(probes) - taken.astype(tol.dtype)
+    lengths = xp.sqrt(rest * _shares(probes))
+    mixed = recurrence.operator.matmul(with_mixture(xp.tile(start.vector, 2)[:, :4]))
+    noise = xp.sqrt(column_squares(recurrence.unlocked(mixture_error(mixed))))[0]
+    sampled = Sampled(
+        recurrence, start._replace(lengths=lengths), dominant, start.vector * lengths, noise, tol
     )
-    end = repeat(is_open, deepen, first)
-    values = jnp.where(end.weights > 0, end.values, end.values[0, 0])
-    rounding = 2 * recurrence.eps * (rest * end.size + jnp.sum(jnp.abs(exact)))
-    parts = rest * end.sampling, rest * end.quadrature, dominant.bias, rounding
-    return Sampled(
-        jnp.append(jnp.where(dominant.taken, dominant.values, values[0, 0]), values),
-        jnp.append(dominant.taken, rest * shares[:, None] * end.weights),
-        error=_norm(jnp.stack(parts)),
-        converged=end.quadrature <= allowed(end),
-        undefined=end.undefined,
-        dominant=dominant,
-        recurrence=recurrence,
-        run=end.run,
-        probes=probes * jnp.sqrt(rest * reciprocal(jnp.sum(end.run.lengths**2))),
-        slope_tol=jnp.clip(_SLOPE_SLACK * end.sampling * reciprocal(end.size), tol, _LOOSEST_SLOPE),
+    end = _deepened(sampled, f, f.alone, _SURELY_ZERO, needed)
+    means = Means(*(x[0] for x in end.means))
+    rounding = 2 * recurrence.eps * (rest * means.size + exact)
+    error = _norm(
+        xp.stack([rest * means.sampling, rest * means.quadrature, dominant.bias, rounding])
     )
+    status = first_fault(end.status, fault(~end.is_settled, Status.NOT_CONVERGED))
+    return Estimated(sampled._replace(run=end.run), sampled.rule(end.nodes), error, status)
 
 
-def trial_vectors(sampled: Sampled) -> Array:
-    """S, such that S Sᴴ is the identity on average."""
-    return jnp.hstack([sampled.dominant.rows.T, sampled.probes])
+def summed(f: Heights, values: Array, weights: Array) -> Array:
+    return xp.sum(weights * f(values))
 
 
-def slope_in_matrix(sampled: Sampled, f: Heights) -> Callable[[Operator], Array]:
-    """The map from a change of A to that of the trace, which is tr Sᴴ f′(A) dA S."""
-    recurrence, dominant = (
-        dataclasses.replace(sampled.recurrence, slack=sampled.slope_tol),
-        sampled.dominant,
-    )
-    slope = dataclasses.replace(f, derived=True)
-    run, found = converge(recurrence, sampled.run, slope, sampled.slope_tol, ~sampled.undefined)
-    lengths = jnp.sqrt(column_dots(sampled.probes, sampled.probes))
-    # Short of `_LOOSEST_SLOPE` the bound is still far above the error, and the probes' noise.
-    failed = found.undefined | ~(found.excess * sampled.slope_tol < 1)
-    run = run._replace(lengths=jnp.where(failed, jnp.nan, lengths))
-    rest = applied(recurrence, run, found.coefficients.conj()[..., None])[..., 0]
-    vectors, slopes = dominant.rows.T, finite(slope(dominant.values))
+def linearised(
+    sampled: Sampled, f: Heights, moving: Moving
+) -> Callable[[Operator, Heights], Array]:
+    """A function with the trace's first derivative, tr Sᴴ (f′(A) dA + df(A)) S.
 
-    def linear(change: Operator) -> Array:
-        total = jnp.sum(rest.conj() * change.matmul(sampled.probes))
-        exact = lambda: jnp.sum(slopes * vectors.conj() * change.matmul(vectors))  # noqa: E731
-        return total + when(dominant.taken[0], exact, jnp.zeros_like(total))
+    The runs go on until they resolve those slopes, which may take more steps than f did.
+    """
+    dominant, probes = sampled.dominant, sampled.probes
+
+    def family(x: Array) -> Array:
+        return xp.stack(f.derived(moving, x), axis=-1)
+
+    run, nodes, status, means, _ = _deepened(sampled, f, family, 0, xp.bool_(True))
+    is_sound = (status == 0) & everywhere(means.quadrature <= _LOOSEST_SLOPE * means.size)
+    values, weights = sampled.rule(nodes)
+    weights *= (factor := xp.where(is_sound, 1, xp.nan).astype(weights.dtype))
+    if not moving.arguments[0]:
+        return lambda _, f: summed(f, values, weights)
+    recurrence = dataclasses.replace(sampled.recurrence, slack=xp.full_like(factor, _LOOSEST_SLOPE))
+    heights = factor * f.with_slopes(nodes.values)[1].conj()
+    rest = images(recurrence, run, nodes, heights[..., None])[..., 0]
+    vectors, slopes = dominant.rows.T, f.with_slopes(dominant.values)[1]
+
+    def linear(a: Operator, f: Heights) -> Array:
+        def of_dominant() -> Array:
+            return xp.sum(slopes * vectors.conj() * a.matmul(vectors))
+
+        total = xp.sum(rest.conj() * a.matmul(probes))
+        total += when(recurrence.has_locked, of_dominant, xp.zeros_like(total))
+        return summed(f, values, weights) + (total if f.is_complex else total.real)
 
     return linear
 
@@ -271,15 +268,14 @@ def linear_trace(a: Operator, settings: Settings, count: int) -> tuple[Array, Ar
 
     tr A = tr Qᴴ A Q + E zᴴ P A P z, with P = I − Q Qᴴ
     """
-    n, fixed = a.shape[0], lax.stop_gradient(a)
-    probes, basis = jnp.split(signs(settings, n, count + _LINEAR_RANK, a.dtype), [count], axis=1)
-    basis = lax.fori_loop(
-        0, 2, lambda _, x: orthonormalize(fixed.matmul(x), settings.seed(4)), basis
-    )
-    block = jnp.hstack([basis, project_out(basis, probes)])
+    n, fixed = a.shape[0], constant(a)
+    signs = random_signs(settings.seed(9), (n, count + _LINEAR_RANK), a.dtype)
+    probes, basis = xp.split(signs, [count], axis=1)
+    basis = loop(2, lambda _, x: orthonormalize(fixed.matmul(x), settings.seed(4)), basis)
+    block = xp.hstack([basis, project_out(basis, probes)])
     sums = column_sums(block.conj() * a.matmul(block))
-    exact, means = jnp.split(sums / column_dots(block, block), [_LINEAR_RANK])
-    mean, error = _pooled(means, _shares(block[:, _LINEAR_RANK:]))
+    exact, means = xp.split(sums / column_squares(block), [_LINEAR_RANK])
+    mean, error = _pooled(constant(means), shares := _shares(block[:, _LINEAR_RANK:]))
     rest = n - _LINEAR_RANK
-    rounding = 2 * epsilon(a.dtype) * (jnp.sum(jnp.abs(exact)) + rest * jnp.abs(mean))
-    return jnp.sum(exact) + rest * mean, lax.stop_gradient(rest * error + rounding)
+    rounding = 2 * epsilon(a.dtype) * (xp.sum(xp.abs(exact)) + rest * xp.abs(mean))
+    return xp.sum(exact) + rest * xp.sum(shares * means), constant(rest * error + rounding)

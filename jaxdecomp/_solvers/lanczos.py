@@ -106,6 +106,12 @@ def expand(product: Product, seed: Array, krylov: Krylov, usable: ArrayLike = Tr
     return Krylov(basis, projected, remainder, filled + added * xp.int32(block.shape[1]), retry)
 
 
+def residual_norms(remainder: Array, last: Array) -> Array:
+    """‖R y‖ for each column y of `last`, the Ritz coefficients along the last block."""
+    images = matmul(inner(remainder, remainder), last)
+    return xp.sqrt(xp.abs(reduce_columns([(last.conj() * images).real])[0]))
+
+
 def steps_needed(before: Array, ratio: Array, taken: ArrayLike, least: int, most: int) -> Array:
     """For a residual ratio to reach 1. Convergence speeds up, so aim at just over half the way."""
     rate = 1.6 * xp.log(before / ratio) / xp.asarray(taken, ratio.dtype)
@@ -169,8 +175,7 @@ def lanczos(
         values, scales = unfiltered(own_values[:k])
 
         last = get_rows(coefficients, xp.maximum(krylov.filled - block, 0), block)[:, :k]
-        images = matmul(inner(krylov.remainder, krylov.remainder), last)
-        residuals = xp.sqrt(xp.abs(reduce_columns([(last.conj() * images).real])[0]))
+        residuals = residual_norms(krylov.remainder, last)
         noise = eps / 4 * xp.maximum(extremes[0], extremes[1]) + xp.finfo(real).tiny
         allowed = scales * (problem.tolerances(values, extremes[0] + extremes[1]) + noise)
         is_cut_tied = xp.abs(own_values[k - 1] - own_values[k]) <= allowed[-1]
