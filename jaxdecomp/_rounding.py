@@ -168,7 +168,7 @@ class Rounding(NamedTuple):
         least = float(info.tiny) ** 0.5 / float(info.eps)  # the squares of weights stay in range
 
         def step(state: _Balancing) -> _Balancing:
-            old, weights, tops, uneven = state.rounding, [], [], xp.bool_(False)
+            old, weights, tops, imbalance = state.rounding, [], [], xp.ones_like(state.imbalance)
             found = row_sizes(tuple(1 / weight for weight in old.weights))
             for size, weight in zip(found, old.weights, strict=True):
                 size, empty = size / weight, size == 0
@@ -177,7 +177,7 @@ class Rounding(NamedTuple):
                 most, top, fewest, finest = (
                     x[0] for x in reduce_columns(maxima=(size, weight, *lows))
                 )
-                uneven |= -_BALANCED * fewest < most
+                imbalance = xp.fmax(imbalance, most / -fewest)
                 # An empty row has no scale of its own. It takes the finest, so true zeros converge.
                 weight = xp.where(empty, -finest, weight) / top
                 weights.append(xp.where(most > 0, xp.maximum(weight, least), 1))
@@ -185,15 +185,17 @@ class Rounding(NamedTuple):
             # The size of a row is at most about three times its norm.
             norm = xp.maximum(old.norm, xp.where(state.steps == 0, tops[0][0] / 3, 0))
             new = old._replace(weights=tuple(weights), level=tops[0][1] * tops[-1][1], norm=norm)
-            active = state.active & uneven & (state.steps < _MAX_STEPS)
-            return _Balancing(select(state.active, new, old), state.steps + 1, active)
+            # No scaling evens out a hub and its leaves, and the weights would drift apart.
+            helps = state.active & (imbalance <= state.imbalance / 2)
+            active = helps & (imbalance > _BALANCED) & (state.steps < _MAX_STEPS)
+            return _Balancing(select(helps, new, old), imbalance, state.steps + 1, active)
 
-        return repeat(
-            lambda state: state.active, step, _Balancing(self, xp.int32(0), needed)
-        ).rounding
+        first = _Balancing(self, xp.full_like(self.eps, xp.inf), xp.int32(0), needed)
+        return repeat(lambda state: state.active, step, first).rounding
 
 
 class _Balancing(NamedTuple):
     rounding: Rounding
+    imbalance: Array  # the largest row over the smallest
     steps: Array
     active: Array

@@ -227,3 +227,50 @@ def test_an_operator_can_be_applied_and_transposed():
     assert jax.grad(lambda t: jnp.sum(jd.operator(lambda v: t * v, 3).T @ np.ones(3)))(2.0) == 3
     with pytest.raises(TypeError, match="compose"):
         real.T @ real
+
+
+@pytest.mark.parametrize("n", [60, N])
+def test_a_skew_part_is_refused_where_it_would_show(n, backend):
+    """Advection beside diffusion: it is a thousandth of the norm, and moves the pulse."""
+    steps = np.eye(n, k=1, dtype=np.float32)
+    diffusion = 0.01 * n**2 * (steps + steps.T - 2 * np.eye(n, dtype=np.float32))
+    x = np.exp(-(((np.arange(n) / n - 0.3) / 0.05) ** 2))
+    drifting = diffusion + np.float32(1e-5 * n**2) * (steps - steps.T)
+    for a in (drifting, scipy.sparse.csr_array(drifting))[: 1 if backend == "jax" else 2]:
+        with pytest.raises(ValueError, match="skew part"):
+            jd.funm(a, jnp.exp, x)
+    assert relative_error(jd.funm(drifting, jnp.exp, x, tol=0.9), exact(diffusion, np.exp, x)) < 0.9
+
+
+def test_a_dip_at_the_zero_of_a_laplacian():
+    rng, n = np.random.default_rng(0), 600
+    edges = np.zeros((n, n))
+    edges[np.arange(1, n), (np.arange(1, n) * rng.random(n - 1) ** 3).astype(int)] = 1
+    edges = np.maximum(edges, rng.random((n, n)) < 0.004)
+    edges = np.maximum(edges, edges.T)
+    a, x = (np.diag(edges.sum(axis=1)) - edges).astype(np.float32), gaussian(n, np.float32)
+    for f in (lambda w, xp: 1 - xp.exp(-300 * w), lambda w, xp: 1 - xp.exp(-((300 * w) ** 2))):
+        found = jd.funm(a, lambda w, f=f: f(w, jnp), x)
+        assert relative_error(found, exact(a, lambda w, f=f: f(w, np), x)) < 1e-3
+
+
+def test_the_gradient_of_a_filter_that_starts_as_the_identity():
+    n, centres = 3000, np.linspace(0, 4, 32, dtype=np.float32)
+    x, y = gaussian((2, n), np.float32)
+    ring = jd.operator(lambda v: 2 * v - jnp.roll(v, 1) - jnp.roll(v, -1), n)
+
+    def bumps(w, xp=jnp):
+        return xp.exp(-(((w[:, None] - centres[None]) / 0.13) ** 2))
+
+    loss = lambda c: y @ jd.funm(ring, lambda w: 1 + bumps(w) @ c, x)  # noqa: E731
+    values = 4 * np.sin(np.pi * np.arange(n) / n) ** 2
+    expected = (np.fft.fft(x) * np.fft.fft(y).conj()).real / n @ bumps(values, np)
+    assert relative_error(jax.jit(jax.grad(loss))(0 * centres), expected) < 1e-3
+
+
+@pytest.mark.parametrize("n", [5, N])
+def test_an_overflow_is_named(n):
+    a = with_eigenvalues(np.linspace(1, 80, n), np.float32)
+    for scale, size in [(2, 1), (1, 1e30)]:
+        with pytest.raises(ValueError, match="overflow the dtype"):
+            jd.funm(scale * a, jnp.exp, size * np.ones(n))

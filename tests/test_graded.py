@@ -299,3 +299,12 @@ def test_one_outlying_row_does_not_round_the_others_away(row):
     x[row] *= 1e6
     expected = np.linalg.svdvals(x - x.mean(axis=0, dtype=float))[:3] ** 2 / 299
     np.testing.assert_allclose(jd.pca(x, 3).explained_variance, expected, rtol=1e-3)
+
+
+@on_both_backends
+def test_a_square_matrix_with_rows_over_twelve_decades():
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        a = (rng.normal(size=(30, 30)) * 10 ** rng.uniform(-6, 6, (30, 1))).astype(np.float32)
+        expected = scipy.linalg.lapack.dgejsv(a.T.astype(float))[0]  # Jacobi keeps small values
+        np.testing.assert_allclose(jd.svd(a).S, expected, rtol=1e-3)

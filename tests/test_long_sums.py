@@ -49,3 +49,20 @@ def test_the_hub_of_a_star(n):
     laplacian = scipy.sparse.csgraph.laplacian(edges + edges.T)
     np.testing.assert_allclose(jd.eigh(laplacian, 1).eigenvalues, n, rtol=1e-5)
     np.testing.assert_allclose(jd.svd(laplacian, 1).S, n, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("n", "k"), [(5000, 2), (200_000, 1)])
+def test_a_star(n, k):
+    """No scaling evens out its rows, and a first short run can miss both of its ends."""
+    spokes = scipy.sparse.coo_array(
+        (np.ones(n - 1, "f"), (np.zeros(n - 1, int), np.arange(1, n))), (n, n)
+    )
+    result = jd.eigh(spokes + spokes.T, k)
+    np.testing.assert_allclose(result.eigenvalues, [(n - 1) ** 0.5, 0][:k], rtol=1e-6, atol=1e-5)
+    assert result.errors.max() < 0.1
+
+
+@on_both_backends
+def test_errors_cover_a_matrix_of_ones():
+    result = jd.eigh(np.ones((600, 600), np.float32), 1)
+    assert abs(result.eigenvalues[0] - 600) <= result.errors[0] < 0.01

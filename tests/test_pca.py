@@ -261,3 +261,18 @@ def test_a_row_with_nearly_all_the_weight(faint, backend):
         models = [jd.pca(rows, 1, weights=weights) for rows in (x, scipy.sparse.csr_array(x))]
         for model in (*models, jd.pca(first.merge(second), 1)):
             assert model.explained_variance[0] == pytest.approx(2.5, rel=1e-5)
+
+
+def test_a_column_that_varies_only_in_a_faint_row(backend):
+    x = np.float32([[1, 0], [0, 1], [0, 2], [0, 4]])
+    model = jd.pca(x, 1, weights=np.float32([1e-25, 1, 1, 1]))
+    assert model.explained_variance[0] == pytest.approx(7 / 3, rel=1e-5)
+
+
+def test_the_gradient_in_softmax_weights_with_one_far_ahead():
+    def variance(logits):
+        return jd.pca(X[:20], 2, weights=jax.nn.softmax(logits)).explained_variance.sum()
+
+    gradient = jax.jit(jax.grad(variance))
+    near, far = (gradient(lead * np.eye(20, dtype=np.float32)[0]) for lead in (20, 70))
+    assert relative_error(far, near) < 1e-3

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.sparse
 from helpers import central_difference, gaussian, hermitian, path_laplacian, with_eigenvalues
 from jax.test_util import check_grads
 
@@ -105,3 +106,19 @@ def test_log_determinant_of_an_ill_conditioned_kernel_in_float32(steps):
     value, slope = jax.jit(jax.value_and_grad(logdet))(0.2, squares)
     assert value == pytest.approx(exact(0.2), rel=0.01)
     assert slope == pytest.approx(central_difference(exact, 0.2, 1), rel=0.15)
+
+
+@pytest.mark.parametrize("penalty", [1e8, 1e30])
+def test_a_penalty_does_not_blur_the_density(penalty, backend):
+    a = scipy.sparse.kronsum(path_laplacian(20), path_laplacian(20)).toarray()
+    a[range(20), range(20)] += penalty
+    density, inner = jd.spectral_density(a.astype("f"), steps=20, probes=4), a[20:, 20:]
+    for bar in (0, 1, 4, 10):
+        expected = np.sum(np.linalg.eigvalsh(inner) < bar) / 400
+        assert density.weights @ (density.nodes < bar) == pytest.approx(expected, abs=0.03)
+
+
+def test_a_blurred_density_with_no_fallback_is_refused():
+    a = path_laplacian(3000) + scipy.sparse.diags_array(1e12 * (np.arange(3000) < 30))
+    with pytest.raises(jd.ConvergenceError, match="penalty"):
+        jd.spectral_density(a.astype("f"), steps=20, probes=4)

@@ -66,3 +66,9 @@ def test_pca_with_a_row_of_sentinels(columns):
     exact = np.float64(x := np.float32(x))
     expected = np.linalg.svdvals(exact - exact.mean(axis=0))[:3]
     np.testing.assert_allclose(jax.device_get(jd.pca(x, 3).singular_values), expected, rtol=1e-3)
+
+
+def test_a_value_with_digits_reaches_f_though_it_is_near_rounding():
+    result = jd.eigh(path_laplacian(3000).astype(np.float32), 2, which="smallest")
+    inverse = result.reconstruct(lambda w: jax.numpy.where(w > 0, 1 / w, 0))
+    assert np.trace(inverse) == pytest.approx((3000 / np.pi) ** 2, rel=1e-2)

@@ -133,3 +133,25 @@ def test_bad_input():
             call()
     value, _ = jax.jit(jd.logdet)(np.stack([2 * np.eye(3), -np.eye(3)]))
     assert value[0] == pytest.approx(np.log(8)) and np.isnan(value[1])
+
+
+def test_the_slope_in_a_jitter_is_resolved_on_its_own_terms():
+    n = 4096
+    ring = jd.operator(lambda v: 2 * v - jnp.roll(v, 1) - jnp.roll(v, -1), n)
+    slope = jax.jit(
+        jax.grad(lambda s, key: jd.trace(ring, lambda w: jnp.log(w + s), key=key).value)
+    )
+    expected = np.sum(1 / (4 * np.sin(np.pi * np.arange(n) / n) ** 2 + 1e-3))
+    assert np.mean([slope(1e-3, key) for key in KEYS[:4]]) == pytest.approx(expected, rel=0.03)
+
+
+@pytest.mark.parametrize("n", [100, 2100])
+def test_a_skew_part_is_refused_where_it_would_show(n):
+    drift = scipy.sparse.diags_array([0.005, -0.005], offsets=[1, -1], shape=(n, n))
+    a = (path_laplacian(n) + 1e-3 * scipy.sparse.eye_array(n) + drift).astype(np.float32)
+    with pytest.raises(ValueError, match="skew part"):
+        jd.trace(a, lambda w: jnp.cos(1000 * w) if n == 100 else jnp.exp(-1000 * w))
+    if n == 100:
+        with pytest.raises(ValueError, match="skew part"):
+            jd.logdet(a)
+    assert jd.trace(a, lambda w: w).value == pytest.approx(a.trace(), rel=0.01)

@@ -56,6 +56,7 @@ class Decomposition(NamedTuple):
     sizes: Array  # the part of ‖A‖ that each pair feels, |u|ᵀ |A| |v|
     rough: Array  # whether it needs refining, or at the end, whether that failed
     passes: Array
+    merits: Array  # between passes, higher for a vector whose value should come out larger
 
 
 def direct_floor(length: int) -> float:
@@ -99,8 +100,8 @@ def dense_eigh(
             return partial_eigh(inner(basis, matmul(projected, basis)) / level, active)[1]
 
         coupling = projected - overlap * values
-        v, rough = test.improved(v, coupling, redecomposed, tol, state.passes)
-        return Decomposition(values, (v,), sizes, rough, state.passes + 1)
+        v, rough, merits = test.improved(v, coupling, redecomposed, tol, state.passes)
+        return Decomposition(values, (v,), sizes, rough, state.passes + 1, merits)
 
     return _refined(one_pass, first, usable)
 
@@ -127,13 +128,16 @@ def dense_svd(a: Array, tol: Array, eps: Array | float, usable: Array | None) ->
     def one_pass(state: Decomposition) -> Decomposition:
         v, image = state.vectors[0], matmul(a, state.vectors[0])
         # Column pivoting: a null column that came first would take a share of the others' images.
-        squares = column_squares(image)
+        # Rounding in the largest rows can drown an image, so later passes go by the last one.
+        merits = xp.where(state.passes == 0, column_squares(image), state.merits)
 
         def pivoted() -> tuple[Array, Array]:
-            order = xp.argsort(-squares, stable=True)
+            order = xp.argsort(-merits, stable=True)
             return v[:, order], image[:, order]
 
-        is_sorted = everywhere(xp.append(squares[1:] <= 1.01 * squares[:-1], True))
+        is_sorted = everywhere(
+            xp.append(merits[1:] - merits[:-1] <= 0.01 * xp.maximum(merits[1:], 0), True)
+        )
         v, image = branch(~is_sorted, pivoted, lambda: (v, image))
         u = orthonormalize(image, xp.uint32(0))
         projected, overlap = xp.triu(inner(u, image)), hermitian_part(inner(v, v))
@@ -153,8 +157,8 @@ def dense_svd(a: Array, tol: Array, eps: Array | float, usable: Array | None) ->
             block = xp.where(active[:, None], matmul(projected, basis) / level, 0)
             return partial_eigh(inner(block, block), active)[1]
 
-        v, rough = test.improved(v, coupling, redecomposed, tol, state.passes)
-        return Decomposition(values, (v, u), sizes, rough, state.passes + 1)
+        v, rough, merits = test.improved(v, coupling, redecomposed, tol, state.passes)
+        return Decomposition(values, (v, u), sizes, rough, state.passes + 1, merits)
 
     return _refined(one_pass, first, usable)
 
@@ -184,7 +188,7 @@ def _start(
         if len(a) <= MAX_ROTATED and not on_host():
             felt = xp.abs(vectors[-1]) * fused_matmul(xp.abs(a), xp.abs(vectors[0]))
             sizes = xp.where(is_graded, xp.minimum(column_sums(felt) + finest, norm), norm)
-    return Decomposition(values, vectors, sizes, rough, xp.int32(0)), finest, is_graded
+    return Decomposition(values, vectors, sizes, rough, xp.int32(0), values), finest, is_graded
 
 
 def _refined(
@@ -218,8 +222,8 @@ class _Test(NamedTuple):
         redecomposed: Callable[[Array, Array, Array], Array],
         tol: Array,
         passes: Array,
-    ) -> tuple[Array, Array]:
-        """The vectors after one step, if they need it, and whether they did."""
+    ) -> tuple[Array, Array, Array]:
+        """The vectors after one step, if they need it, whether they did, and their merits."""
         n, eps, magnitudes = len(self.values), epsilon(self.values.dtype), xp.abs(self.values)
         eye, floor = xp.eye(n, dtype=bool), direct_floor(n) * eps
         allowed = self._allowed(tol, passes)
@@ -228,7 +232,7 @@ class _Test(NamedTuple):
         squares, worst_drift = reduce_columns([ratios**2], [drift], seldom=True)
         rough = ~everywhere((squares <= 1) & (worst_drift <= 1))
 
-        def corrected() -> Array:
+        def corrected() -> tuple[Array, Array]:
             gaps = self.values - self.values[:, None]
             steps = (xp.abs(coupling) + xp.abs(coupling.T)) / xp.abs(2 * gaps)
             wrong = (n * ratios**2 > 1) & (xp.maximum(squares, squares[:, None]) > 1)
@@ -243,14 +247,18 @@ class _Test(NamedTuple):
             step = xp.where(taken, coupling / gaps, (eye - self.overlap) / 2)
             step += eye + matmul(step, step) / 2
 
+            places = xp.maximum(xp.cumsum(active, dtype=xp.int32) - 1, 0)
+
             def rotated() -> Array:
-                places = xp.maximum(xp.cumsum(active, dtype=xp.int32) - 1, 0)
                 rotation = redecomposed(step, active, xp.where(level > 0, level, 1))[:, places]
                 return matmul(step, xp.where(inside, rotation, eye))
 
-            return select(rough, matmul(vectors, branch(level > 0, rotated, lambda: step)), vectors)
+            turned = matmul(vectors, branch(level > 0, rotated, lambda: step))
+            merits = xp.where(active, -places.astype(level.dtype), magnitudes)
+            return select(rough, (turned, merits), (vectors, magnitudes))
 
-        return branch(rough, corrected, lambda: vectors), rough
+        vectors, merits = branch(rough, corrected, lambda: (vectors, magnitudes))
+        return vectors, rough, merits
 
     def _allowed(self, tol: Array, passes: Array) -> Array:
         n, eps, magnitudes = len(self.values), epsilon(self.values.dtype), xp.abs(self.values)

@@ -67,29 +67,31 @@ class CentredDense(Dense):
             entries -= self.row * (inner(self.row, entries) * reciprocal(inner(self.row, self.row)))
         return Dense(entries, spread=self.spread)
 
-    def column_sums(self, weights: Array, fs: Sequence[Elementwise]) -> list[Array]:
-        """Σᵢ weightᵢ f(zᵢⱼ) for each f, with the rows' own factors left out of z."""
+    def column_sums(self, weights: Sequence[Array], fs: Sequence[Elementwise]) -> list[Array]:
+        """Σᵢ weightᵢ f(zᵢⱼ) for each pair, with the rows' own factors left out of z."""
         (count, width), size = self.shape, max(CACHED_ENTRIES // self.shape[1], 2)
 
-        def whole(f: Elementwise) -> Array:
+        def whole(weights: Array, f: Elementwise) -> Array:
             terms = f(self.unweighted())
             terms = weights.astype(terms.dtype) * terms if self.weighted else terms
             return xp.sum(terms, axis=0, keepdims=True)
 
-        def of_slab(slab: tuple[CentredDense, Array]) -> list[Array]:
+        def of_slab(slab: tuple[CentredDense, Sequence[Array]]) -> list[Array]:
             z = slab[0].unweighted()
-            return [matmul(slab[1].T.astype(terms.dtype), terms) for terms in (f(z) for f in fs)]
+            pairs = zip(slab[1], (f(z) for f in fs), strict=True)
+            return [matmul(w.T.astype(terms.dtype), terms) for w, terms in pairs]
 
         def in_slabs(size: int) -> list[Array]:
             return sum_over_slabs(of_slab, (self, weights), count, 0, size)
 
         if on_host():
             return in_slabs(max(size // 2, 2))
+        wholes = [partial(whole, *pair) for pair in zip(weights, fs, strict=True)]
         # A CPU fuses no selection into a sum, and is slow at short sums.
         if self.sharded or not (self.weighted or count < width):
             # Unless each is stored, the sums share a copy.
-            return [stored(partial(whole, f)) if count > size else whole(f) for f in fs]
-        return by_platform(partial(in_slabs, size), lambda: list(map(whole, fs)))
+            return [stored(total) if count > size else total() for total in wholes]
+        return by_platform(partial(in_slabs, size), lambda: [total() for total in wholes])
 
 
 @pytree
@@ -123,9 +125,9 @@ class CentredImplicitly(Operator):
     def prepared(self, adjoint: bool = True) -> "CentredImplicitly":
         return dataclasses.replace(self, base=self.base.prepared(adjoint))
 
-    def column_sums(self, weights: Array, fs: Sequence[Elementwise]) -> list[Array]:
+    def column_sums(self, weights: Sequence[Array], fs: Sequence[Elementwise]) -> list[Array]:
         """As for dense data."""
-        return [self._column_sums(weights, f) for f in fs]
+        return list(map(self._column_sums, weights, fs))
 
     def _column_sums(self, weights: Array, f: Elementwise) -> Array:
         if not isinstance(self.base, Sparse):

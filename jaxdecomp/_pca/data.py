@@ -31,6 +31,8 @@ from jaxdecomp._operators.sparse import Sparse
 from jaxdecomp._status import Status, fault, first_fault
 
 _FAINT = 1e-3
+# With a smaller root of a weight, the square of a deviation in that row could overflow.
+_LEAST_ROOT = 1e-15
 
 
 class Data(NamedTuple):
@@ -171,7 +173,8 @@ def concentration_of(shares: Array) -> Array:
 def bessel(concentration: Array) -> Array:
     """n / (n − 1) for weighted rows; 0 where at most one row has weight."""
     spare = share_and_spare(concentration)[1]
-    return reciprocal(spare, spare > xp.finfo(spare.dtype).tiny / epsilon(spare.dtype))
+    unit = power_of_two(spare)  # or the derivative would square a tiny number
+    return reciprocal(spare / unit, spare > xp.finfo(spare.dtype).tiny) / unit
 
 
 def summarize(data: Data, weights: Array | None, center: bool) -> Summary:
@@ -187,26 +190,35 @@ def summarize(data: Data, weights: Array | None, center: bool) -> Summary:
     if weights is not None:
         concentration = concentration_of(w[:, 0] * per_weight)
 
-    def averages(centred: Centred, *fs: Elementwise) -> list[Array]:
-        return [total * per_weight.astype(total.dtype) for total in centred.column_sums(w, fs)]
+    def averages(centred: Centred, *terms: tuple[Array, Elementwise]) -> list[Array]:
+        sums = centred.column_sums(*zip(*terms, strict=True))
+        return [
+            x * reciprocal(xp.sum(w)).astype(x.dtype) for x, (w, _) in zip(sums, terms, strict=True)
+        ]
 
     # Deviations from one of the entries are exact, and exactly zero in a constant column.
     zero = xp.zeros((1, width), dtype)
     origin, origin_low = _origin(data, weights) if center else (zero, zero)
     centred = shifted(data, origin, origin_low, None if weights is None else w > 0)
-    offset, spread = averages(centred, lambda z: z, lambda z: xp.abs(constant(z)))
+    # With the roots of the weights, a mean distance is near a standard deviation.
+    roots = xp.where(w > 0, xp.maximum(xp.sqrt(constant(w)), _LEAST_ROOT), 0)
+    offset, spread = averages(centred, (w, lambda z: z), (roots, lambda z: xp.abs(constant(z))))
     offset = offset if center else zero
-    # The deviations from a dominant row have little weight, but not a small size.
-    unit = power_of_two(spread * xp.maximum(bessel(concentration), 1) if center else spread)
+    unit = power_of_two(
+        spread * xp.sqrt(xp.maximum(bessel(concentration), 1)) if center else spread
+    )
     centred = dataclasses.replace(
         centred, offset=centred.offset + offset, column=(1 / unit).astype(dtype)
     )
     if isinstance(centred, CentredDense):
         centred = dataclasses.replace(centred, centred=center)
-    (variance,) = averages(centred, squared)
+    (variance,) = averages(centred, (w, squared))
     mean, mean_low = split_sum(origin, origin_low + offset)
+    row = root(w * per_weight)
+    if isinstance(centred, CentredImplicitly):  # a row that is the mean would leave only rounding
+        row = xp.where(bessel(concentration) * epsilon(dtype) > 1, xp.where(w < 1, row, 0), row)
     return Summary(
-        deviations=dataclasses.replace(centred, row=root(w * per_weight).astype(dtype)),
+        deviations=dataclasses.replace(centred, row=row.astype(dtype)),
         mean=mean,
         mean_low=mean_low,
         unit=xp.where(spread > 0, unit, 0),

@@ -18,7 +18,7 @@ from jaxdecomp._linalg.products import column_squares, reduce_columns
 from jaxdecomp._linalg.random import fold, random_block, seed_from
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.validation import Validation, mixture_error, with_mixture
-from jaxdecomp._rounding import FLOOR, Residuals, Rounding, Sides
+from jaxdecomp._rounding import FLOOR, NULL, Residuals, Rounding, Sides
 from jaxdecomp._subspace.clusters import Resolution
 from jaxdecomp._subspace.subspace import Subspace
 
@@ -241,7 +241,14 @@ class Problem(abc.ABC):
         return xp.where(norm > 0, norm, 1)
 
     def resolution(self, pairs: Pairs) -> Resolution:
-        slack = 0.0 if pairs.slack is None else pairs.slack
+        # Long sums of equal terms round in one direction.
+        sizes = xp.abs(pairs.values + self.shift)
+        slack = max(self.lengths) ** 0.5 * self.validation.eps * xp.abs(pairs.values)
+        slack += 0 if pairs.slack is None else pairs.slack
+        if self.target.which == "smallest":  # one that is not given as zero has two right digits
+            slack = xp.where(
+                sizes > 0, xp.minimum(slack, 0.99 * sizes / NULL - pairs.errors), slack
+            )
         return Resolution(pairs.errors, self.side(pairs.values), pairs.width, slack=slack)
 
     def flat_rounding(self, norm: Array | None = None) -> Rounding:

@@ -75,9 +75,11 @@ class Filter(NamedTuple):
 
     def undone(self, values: Array) -> tuple[Array, Array]:
         """The values of A, and the factor by which the filter has magnified their residuals."""
-        beyond, degree = (values > 1) & (self.degree > 1), self.degree.astype(values.dtype)
-        plain = xp.where(beyond, xp.cosh(xp.arccosh(xp.maximum(values, 1)) / degree), values)
-        return self.centre + self.radius * plain, xp.where(beyond, values, 1) / xp.abs(self.radius)
+        sizes, degree = xp.abs(values), self.degree.astype(values.dtype)
+        beyond = (sizes > 1) & (self.degree > 1)  # at either end
+        plain = xp.sign(values) * xp.cosh(xp.arccosh(xp.maximum(sizes, 1)) / degree)
+        plain, gains = xp.where(beyond, plain, values), xp.where(beyond, sizes, 1)
+        return self.centre + self.radius * plain, gains / xp.abs(self.radius)
 
 
 class _State(NamedTuple):
