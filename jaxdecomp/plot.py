@@ -1,6 +1,10 @@
-"""Plots of results, from the `plot` extra. Each draws on `ax`, or a new one, and returns it."""
+"""Plots of results, from the `plot` extra. Each draws on `ax`, or a new one, and returns it.
+
+A fitted `jaxdecomp.sklearn.PCA` may stand for a `PCAResult`.
+"""
 
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -14,6 +18,12 @@ from jaxdecomp._pca.names import column_order, names_of
 __all__ = ["biplot", "density", "scores", "scree", "spectrum"]
 
 _AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
+# Numbers with more distinct values than this are a quantity, and not labels.
+_MAX_LABELS = 20
+
+
+def _result(model: Any) -> Any:
+    return model._as_result() if hasattr(model, "_as_result") else model
 
 
 def _axes(ax: Axes | None, vector: Any) -> Axes:
@@ -29,7 +39,7 @@ def scree(model: PCAResult, *, ax: Axes | None = None) -> Axes:
     >>> plot.scree(jd.pca(np.random.default_rng(0).normal(size=(50, 4)))).get_xlabel()
     'component'
     """
-    shares = np.asarray(model.explained_variance_ratio)
+    shares = np.asarray(_result(model).explained_variance_ratio)
     ax, numbers = _axes(ax, shares), np.arange(1, len(shares) + 1)
     ax.bar(numbers, shares, label="each")
     ax.plot(numbers, np.cumsum(shares), ".-", color="C1", label="cumulative")
@@ -50,11 +60,14 @@ def scores(
 ) -> Axes:
     """The rows of `x`, `(n, d)`, on two components. `groups`, `(n,)`, colours them by label.
 
+    Numbers with over 20 distinct values get a colour bar instead of a legend.
+
     >>> from jaxdecomp import plot
     >>> x = np.random.default_rng(0).normal(size=(50, 4))
     >>> len(plot.scores(jd.pca(x), x, groups=x[:, 0] > 0).collections)
     2
     """
+    model = _result(model)
     shares = np.asarray(model.explained_variance_ratio)
     if shares.ndim == 1 and not all(0 <= c < len(shares) for c in components):
         raise ValueError(f"cannot plot components {components} of a model that has {len(shares)}")
@@ -63,6 +76,13 @@ def scores(
     style: dict[str, Any] = {"s": np.clip(8000 / len(points), 3, 25), "alpha": 0.7, "linewidths": 0}
     if groups is None:
         ax.scatter(*points.T, **style)
+    elif (quantity := _quantity(groups, len(points))) is not None:
+        shades = plt.get_cmap().with_extremes(bad="0.7")
+        dots = ax.scatter(
+            points[:, 0], points[:, 1], c=quantity, cmap=shades, plotnonfinite=True, **style
+        )
+        name = getattr(groups, "name", None)
+        ax.figure.colorbar(dots, ax=ax).set_label("" if name is None else str(name), **_AS_TEXT)
     else:
         labels, members = zip(*_members(groups, len(points)), strict=True)
         drawn = [ax.scatter(*points[rows].T, **style) for rows in members]
@@ -75,13 +95,27 @@ def scores(
     return ax
 
 
-def _members(groups: Any, count: int) -> list[tuple[str, list[int]]]:
-    """The rows of each group, in order, and then those that have none."""
+def _labels(groups: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """As objects, and which of them are known."""
     labels: np.ndarray = np.ma.asarray(groups, object).filled(np.nan)
     if labels.shape != (count,):
         raise ValueError(f"groups must hold one label for each of {count} rows, not {labels.shape}")
     # NaN and NaT differ from themselves, and pandas' NA cannot tell.
-    known = np.array([x is not None and str(x == x) == "True" for x in labels])
+    return labels, np.array([x is not None and str(x == x) == "True" for x in labels])
+
+
+def _quantity(groups: Any, count: int) -> np.ndarray | None:
+    labels, known = _labels(groups, count)
+    is_numeric = all(isinstance(x, Real) for x in labels[known])
+    is_categorical = str(getattr(groups, "dtype", "")) == "category"
+    if not is_numeric or is_categorical or len(set(labels[known])) <= _MAX_LABELS:
+        return None
+    return np.where(known, labels, np.nan).astype(float)
+
+
+def _members(groups: Any, count: int) -> list[tuple[str, list[int]]]:
+    """The rows of each group, in order, and then those that have none."""
+    labels, known = _labels(groups, count)
     rows: dict[Any, list[int]] = {}
     for row in np.flatnonzero(known).tolist():
         rows.setdefault(labels[row], []).append(row)
@@ -108,6 +142,7 @@ def biplot(
     >>> sorted(t.get_text() for t in plot.biplot(jd.pca(x), x, names="abc").texts if t.get_text())
     ['a', 'b', 'c']
     """
+    model = _result(model)
     ax = scores(model, x, components=components, groups=groups, ax=ax)
     loadings = np.asarray(model.components).real[list(components)].T
     own = model.feature_names if column_order(model.feature_names, names_of(x)) else names_of(x)
@@ -155,6 +190,7 @@ def spectrum(result: EighResult | SVDResult | PCAResult, *, ax: Axes | None = No
     >>> plot.spectrum(jd.svd(np.random.default_rng(0).normal(size=(9, 4)))).get_ylabel()
     'singular value'
     """
+    result = _result(result)
     if isinstance(result, EighResult):
         name, values = "eigenvalue", result.eigenvalues
     else:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import scipy.sparse
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils import assert_all_finite, check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
@@ -217,6 +218,11 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         arrays: Any = {name: np.asarray(x, dtype) for name, x in fields.items()}
         return dataclasses.replace(model, **arrays, feature_names=None)
 
+    def _as_result(self) -> jd.PCAResult:
+        """For the plots."""
+        check_is_fitted(self)
+        return dataclasses.replace(self._fitted(), feature_names=self._columns)
+
     def _apply(self, method: Callable[[jd.PCAResult, Any], jax.Array], X: Any) -> np.ndarray:
         with _precision_of(X, self.mean_):
             return np.array(method(self._fitted(), X), np.result_type(X.dtype, self.mean_))
@@ -234,10 +240,17 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             jd.PCAResult.inverse_transform, check_array(X, ensure_min_features=0, **_INPUT)
         )
 
-    def impute(self, X: Any) -> np.ndarray:
-        """`X`, with each hole at its expected value given the rest of its row."""
+    def impute(self, X: Any) -> Any:
+        """`X`, with each hole at its expected value given the rest of its row.
+
+        It is an array, or the container that `set_output` asks for.
+        """
         check_is_fitted(self)
-        return self._apply(jd.PCAResult.impute, self._validated(X, reset=False, holes=True))
+        filled = self._apply(jd.PCAResult.impute, self._validated(X, reset=False, holes=True))
+        names = getattr(self, "feature_names_in_", [f"x{i}" for i in range(filled.shape[1])])
+        wrapper = FunctionTransformer(lambda _: filled, feature_names_out=lambda *_: names)
+        container = getattr(self, "_sklearn_output_config", {}).get("transform")
+        return (wrapper.set_output(transform=container) if container else wrapper).fit_transform(X)
 
     def score_samples(self, X: Any) -> np.ndarray:
         """The log-likelihood of each row of `X` under probabilistic PCA, `(n_samples,)`."""

@@ -262,3 +262,54 @@ def test_it_lowers_for_cuda_and_says_that_a_tpu_cannot():
     assert "callback" not in traced.lower(lowering_platforms=("cuda",)).as_text()
     with pytest.raises(ValueError, match="on a TPU"):
         traced.lower(lowering_platforms=("tpu",))
+
+
+def damped_rotations(seed, count=100):
+    rng = np.random.default_rng(seed)
+    values = rng.uniform(0.9, 1.002, count) * np.exp(1j * rng.uniform(0, np.pi, count))
+    return scipy.linalg.block_diag(*map(spiral, values)).astype(np.float32), np.abs(values).max()
+
+
+def test_no_leading_value_hides_in_a_ring_of_others():
+    """With no test for it, one run in five settles on the second best."""
+    for seed in range(25):
+        a, radius = damped_rotations(seed)
+        found = jd.eig(a, 1, method="arnoldi").eigenvalues
+        assert abs(found[0]) == pytest.approx(radius, rel=2e-5)
+
+
+def test_copies_come_before_the_opposite_value():
+    values = jd.eig(similar_to(2, *[1.5] * 6, *[-1.5] * 6), 4, method="arnoldi").eigenvalues
+    np.testing.assert_allclose(values, [2, 1.5, 1.5, 1.5], atol=1e-4)
+
+
+@pytest.mark.parametrize("method", ["dense", "arnoldi"])
+def test_errors_of_a_stiff_flow_are_near_the_truth(method):
+    n = 150
+    second = (
+        scipy.sparse.diags_array([1.0, -2, 1], offsets=[-1, 0, 1], shape=(n, n)) * (n / np.pi) ** 2
+    )
+    one = scipy.sparse.eye_array(n)
+    a = scipy.sparse.block_array([[second / 10 + 4.7 * one, 0.9 * second], [one / 2, -one / 2]])
+    result = jd.eig(a.astype(np.float32), 3, which="largest", method=method)
+    exact = np.linalg.eigvals(a.toarray())
+    distances = np.abs(exact[:, None] - np.asarray(result.eigenvalues)).min(axis=0)
+    assert np.all(distances <= result.errors) and result.errors.max() < 0.02
+
+
+def test_a_weak_drift_in_any_basis():
+    n = 300
+    a = scipy.sparse.diags_array([0.45, 0.48], offsets=[-1, 1], shape=(n, n)).toarray()
+    expected = 2 * np.sqrt(0.45 * 0.48) * np.cos(np.pi * np.arange(1, 4) / (n + 1))
+    for q in (np.eye(n), np.linalg.qr(gaussian((n, n)))[0]):
+        result = jd.eig((q @ a @ q.T).astype(np.float32), 3, which="largest")
+        np.testing.assert_allclose(result.eigenvalues, expected, rtol=5e-5)
+
+
+@pytest.mark.parametrize("method", ["auto", "arnoldi"])
+def test_the_relaxation_rate_of_a_queue_in_single_precision(method):
+    n = 400
+    rates = scipy.sparse.diags_array([np.full(n - 1, 50.0), np.arange(1.0, n)], offsets=[1, -1])
+    generator = (rates - scipy.sparse.diags_array(rates.sum(axis=1))).T.astype(np.float32)
+    values = jd.eig(generator, 2, which="largest", method=method).eigenvalues
+    np.testing.assert_allclose(values, [0, -1], atol=1e-2)

@@ -144,3 +144,26 @@ def test_estimator_with_holes():
         make_pipeline(model, LogisticRegression()).fit(wines, CULTIVAR).score(wines, CULTIVAR) > 0.9
     )
     assert np.isfinite(model.impute(wines)).all() and np.isfinite(model.score(wines))
+
+
+def test_the_estimator_in_every_plot_and_with_its_output_container():
+    holed = WINE.mask(gaussian(WINE.shape) > 1.5)
+    model = PCA(2, missing="fit", standardize=True).fit(holed)
+    assert type(model.impute(holed)) is np.ndarray
+    filled = model.set_output(transform="pandas").impute(holed[5:])
+    assert filled.index[0] == 5 and list(filled) == list(WINE) and filled.notna().all(axis=None)
+
+    figure = matplotlib.figure.Figure()
+    axes = figure.subplots(4)
+    assert len(plot.scree(model, ax=axes[0]).patches) == 2
+    np.testing.assert_allclose(
+        plot.spectrum(model, ax=axes[1]).lines[0].get_ydata(), model.singular_values_
+    )
+    points = plot.scores(model, holed, groups=CULTIVAR / 2, ax=axes[2]).collections
+    assert len(points) == 3 and axes[2].get_legend()
+    plot.biplot(model, holed, groups=holed["alcohol"].rename("$^$"), ax=axes[3])
+    np.testing.assert_allclose(
+        axes[3].collections[0].get_offsets(), model.transform(holed), atol=1e-4
+    )
+    assert axes[3].get_legend() is None and figure.axes[-1].get_ylabel() == "$^$"
+    figure.draw_without_rendering()

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.linalg
 import scipy.sparse
 import scipy.sparse.linalg
 from helpers import (
@@ -239,7 +240,8 @@ def test_a_skew_part_is_refused_where_it_would_show(n, backend):
     for a in (drifting, scipy.sparse.csr_array(drifting))[: 1 if backend == "jax" else 2]:
         with pytest.raises(ValueError, match="skew part"):
             jd.funm(a, jnp.exp, x)
-    assert relative_error(jd.funm(drifting, jnp.exp, x, tol=0.9), exact(diffusion, np.exp, x)) < 0.9
+    brief = jd.funm(drifting, lambda w: jnp.exp(w / 1000), x, tol=1e-2)
+    assert relative_error(brief, scipy.linalg.expm(drifting / 1000) @ x) < 1e-2
 
 
 def test_a_dip_at_the_zero_of_a_laplacian():

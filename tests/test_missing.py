@@ -241,3 +241,16 @@ def test_a_faint_noise_is_not_lost_beside_the_signal():
     ]:
         expected = np.linalg.svdvals(x - x.mean(axis=0))[3:] ** 2 / 199
         assert jd.pca(hold(x), 3).noise_variance == pytest.approx(expected.mean(), rel=1e-3)
+
+
+def test_uneven_columns_few_cells_and_sentinels(backend):
+    signal, noise = gaussian((170, 3)) @ gaussian((3, 10), seed=1), gaussian((170, 10), seed=2)
+    usual = signal + 0.3 * noise
+    cases = [
+        (usual * np.r_[1e6, np.ones(9)], 0.1, 4, 0.3),
+        (signal + 1e-3 * noise, 0.65, 3, 1e-3),
+        *((np.vstack([usual[1:], np.full(10, flag)]), 0.1, 4, 0.3) for flag in (-9999, 1e7)),
+    ]
+    for x, share, k, deviation in cases:
+        model = jd.pca(punched(x, share, 1).astype(np.float32), k, missing="fit")
+        assert model.noise_variance**0.5 == pytest.approx(deviation, rel=0.3)

@@ -41,6 +41,11 @@ EAGER = {
     "sparse pca": lambda: round_trip(PATH, standardize=True),
     "whiten": lambda: jd.whiten(TALL[:, :9]),
     "moments": lambda: jd.pca(jd.moments(TALL[:99]).merge(jd.moments(TALL[99:])), 2),
+    "eig": lambda: jd.eig(TALL[:9, :9]),
+    "a few of any matrix": lambda: jd.eig(TALL[:310], 2, init=TALL[:310, :2]),
+    "lanczos": lambda: jd.lanczos(SQUARE, 5, start=SQUARE[0]),
+    "density": lambda: jd.spectral_density(PATH, steps=9, probes=2).smooth(np.arange(3)),
+    "holes": lambda: round_trip(np.where(TALL > 1, np.nan, TALL)[:, :9], missing="fit"),
     "estimator": lambda: PCA(4).fit(TALL).partial_fit(TALL).transform(TALL),
 }
 
@@ -52,7 +57,26 @@ def test_an_eager_call_on_a_cpu_compiles_nothing_and_keeps_its_dtype(name, x64):
         found = jax.tree.leaves(EAGER[name]())
     assert not compiled or not on_cpu()
     assert all(isinstance(x, jax.Array) or name == "estimator" for x in found)
-    assert {x.dtype.name for x in found} <= {"float32", "int32", "bool"}
+    assert {x.dtype.name for x in found} <= {"float32", "complex64", "int32", "bool"}
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda a: jd.funm(a, jnp.sqrt, np.ones(a.shape[0], "f")),
+        lambda a: jd.trace(a, jnp.sqrt),
+        jd.logdet,
+    ],
+)
+def test_an_eager_function_of_a_matrix_compiles_only_f(call, x64):
+    jax.clear_caches()
+    with compilations() as compiled:
+        found = [
+            call(path_laplacian(n).astype("f") + scipy.sparse.eye_array(n, dtype="f"))
+            for n in (9, 300, 700)
+        ]
+    assert len(compiled) <= 1 or not on_cpu()
+    assert {x.dtype.name for x in jax.tree.leaves(found)} == {"float32"}
 
 
 def test_an_eager_call_on_an_operator_compiles_only_its_product():

@@ -3,7 +3,8 @@
 from functools import partial
 from typing import Any, get_args
 
-import jax.numpy as jnp
+import jax
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -14,9 +15,10 @@ from jaxdecomp._api.options import (
     square_operator,
     start_from_columns,
 )
-from jaxdecomp._failure import ConvergenceError, enforce, make_info, worst_status
+from jaxdecomp._failure import ConvergenceError, enforce, make_info
+from jaxdecomp._jax.dispatch import dispatched
 from jaxdecomp._jax.rules import deferred, vanishing
-from jaxdecomp._jax.transforms import compiled, is_tracing, over_batch
+from jaxdecomp._jax.transforms import over_batch
 from jaxdecomp._linalg.general import refuse_tpu
 from jaxdecomp._linalg.products import column_norms, inner, matmul
 from jaxdecomp._operators.base import Operator
@@ -24,10 +26,9 @@ from jaxdecomp._operators.outline import Outline
 from jaxdecomp._problems.base import Settings, Target, Which
 from jaxdecomp._problems.general import General
 from jaxdecomp._results import EighResult, EigResult, SVDResult
-from jaxdecomp._solvers.direct_eig import DirectEig
-from jaxdecomp._solvers.plan_eig import Stages, choose_stages, solve_in_stages
+from jaxdecomp._solvers.plan import Plan
+from jaxdecomp._solvers.plan_eig import choose_for_eig, solve_eig
 from jaxdecomp._solvers.sylvester import solve_sylvester
-from jaxdecomp._status import Status
 from jaxdecomp._subspace.oblique import diagonalized
 from jaxdecomp._subspace.signs import phases
 
@@ -69,8 +70,7 @@ def eig(
     refuse_tpu()
     operator = square_operator(a)
     check_choice("which", which, get_args(Which))
-    if not isinstance(method, tuple):
-        check_choice("method", method, ("auto", "arnoldi", "dense"))
+    check_choice("method", method, ("auto", "arnoldi", "dense"))
     if isinstance(init, SVDResult):
         raise TypeError("init must be a result of eig, or its eigenvectors")
     start = init.eigenvectors if isinstance(init, EigResult | EighResult) else init
@@ -78,17 +78,11 @@ def eig(
         Target(check_k(k, operator.shape), which),
         make_settings(operator, tol, max_iter, key),
     )
-    stages = method if isinstance(method, tuple) else choose_stages(operator, target.k, method)
-    solve = partial(_eig, operator, start, settings, target=target)
-    # On concrete values the fallbacks are compiled only if they turn out to be needed.
-    first = stages if is_tracing((operator, start, settings)) else stages[:1]
-    result = solve(stages=first)
-    if first != stages and worst_status(result.info.status)[0] == Status.NOT_CONVERGED:
-        result = solve(stages=stages)
+    plan = choose_for_eig(operator, target.k, method)
     try:
-        return enforce(result, strict)
+        return enforce(_eig(operator, start, settings, target=target, plan=plan), strict)
     except ConvergenceError as error:
-        worst = float(jnp.nanmax(error.result.conditions))
+        worst = float(np.fmax.reduce(jax.device_get(error.result.conditions), axis=None))
         if not worst > 1e3:
             raise
         raise ConvergenceError(
@@ -104,14 +98,14 @@ def _normalised(vectors: Array, reference: Array | None) -> Array:
     return vectors * phases(vectors, reference)
 
 
-@compiled
+@dispatched
 def _eig(
-    operator: Operator, columns: Any, settings: Settings, *, target: Target, stages: Stages
+    operator: Operator, columns: Any, settings: Settings, *, target: Target, plan: Plan
 ) -> EigResult:
     def member(operator: Operator, start: Array | None) -> EigResult:
-        problem = General.pose(operator, target, settings, start, isinstance(stages[0], DirectEig))
-        pairs, validation = deferred(partial(solve_in_stages, stages), problem), problem.validation
-        basis, core = problem.invariant(pairs, partial(solve_sylvester, stages))
+        problem = General.pose(operator, target, settings, start, plan.first == "dense")
+        pairs, validation = deferred(partial(solve_eig, plan), problem), problem.validation
+        basis, core = problem.invariant(pairs, partial(solve_sylvester, plan))
         vectors, fixed = pairs.vectors
         values, turn = diagonalized(core, (pairs.values, inner(fixed, vectors)), pairs.errors)
         # The solver's own vectors keep their small entries, which the basis would round away.
@@ -133,7 +127,7 @@ def _eig(
             info,
         )
 
-    outline = Outline.of(operator)._replace(dtype=jnp.promote_types(operator.dtype, jnp.complex64))
+    outline = Outline.of(operator)._replace(dtype=np.promote_types(operator.dtype, np.complex64))
     return over_batch(member, operator.batch_shape)(
         operator, start_from_columns(operator, columns, target.k, outline)
     )

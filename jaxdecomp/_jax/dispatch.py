@@ -35,7 +35,6 @@ def dispatched(function: Function) -> Function:
         device = next((x.device for x in committed), None)
         return jax.device_put(on_numpy(function, *arrays, **static), device)
 
-    call.jitted = jitted  # type: ignore[attr-defined]
     return call  # type: ignore[return-value]
 
 

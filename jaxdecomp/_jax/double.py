@@ -1,14 +1,16 @@
 """Running part of a single-precision call in double precision, whatever JAX's x64 setting is."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
+from jax import Array
 
+from jaxdecomp._backend import on_host
 from jaxdecomp._jax.platform import platform
 from jaxdecomp._jax.program import is_program
-from jaxdecomp._jax.rules import deferred
-from jaxdecomp._jax.transforms import compiled, is_tracing
+from jaxdecomp._jax.rules import Along, Moving, deferred, with_tangent
 
 
 def _floats(tree: Any) -> list[Any]:
@@ -38,16 +40,36 @@ def in_double(function: Callable[[Any], Any], argument: Any) -> Any:
     return deferred(lambda x: with_bits(function(with_bits(x, 64)), 32), argument, double=True)
 
 
-def may_call_in_double(arguments: Any) -> bool:
-    return has_more_digits(arguments) and not is_tracing(arguments)
+def differentiable_in_double(function: Callable[[Any], Any], argument: Any) -> Any:
+    """The same, with derivatives of any order. Each evaluates the function again."""
+    if on_host() or not has_more_digits(argument):
+        return in_double(function, argument)
+    structure: Any = None
+    dtypes: list[Any] = []
+
+    def as_floats(argument: Any) -> list[Array]:
+        nonlocal structure, dtypes
+        leaves, structure = jax.tree.flatten(with_bits(function(with_bits(argument, 64)), 32))
+        dtypes = [x.dtype for x in leaves]
+        return [x if x.dtype.kind in "fc" else x.astype("float32") for x in leaves]
+
+    leaves = with_tangent(partial(_tangent, as_floats), double=True)(as_floats)(argument)
+    return structure.unflatten([x.astype(dtype) for x, dtype in zip(leaves, dtypes, strict=True)])
 
 
-@compiled
-def _cast(tree: Any, *, bits: int) -> Any:
-    return with_bits(tree, bits)
+def _tangent(function: Callable[..., Any], along: Along, _: Any, *arguments: Any) -> Any:
+    moving, changes = Moving.of(along, arguments)
+    tree, places = moving[1:]
+    maps = (
+        lambda point, x: Moving(point, tree, places).push(function, x),
+        lambda point, x: Moving(point, tree, places).pull(function, x),
+    )
+    return _linear(maps, moving.leaves, changes)
 
 
-def call_in_double(call: Callable[..., Any], *arguments: Any) -> Any:
-    """The same for a whole concrete call, which may raise."""
-    with jax.enable_x64():
-        return _cast(call(*_cast(arguments, bits=64)), bits=32)
+def _linear(maps: tuple[Callable[..., Any], ...], point: Any, x: Any) -> Any:
+    """The first of the `maps`, which is linear in x, and whose transpose is the other."""
+    rule = with_tangent(
+        partial(_tangent, maps[0]), transpose=partial(_linear, maps[::-1]), double=True
+    )
+    return rule(maps[0])(point, x)

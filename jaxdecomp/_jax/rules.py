@@ -331,6 +331,21 @@ class Moving(NamedTuple):
     tree: Any
     places: tuple[int, ...]
 
+    @classmethod
+    def of(
+        cls, along: Along, arguments: tuple[Any, ...], skipped: int = 0
+    ) -> tuple["Moving", Leaves]:
+        """In a rule, and with their tangents. They follow so many `skipped` arguments."""
+        leaves, tree = jax.tree.flatten(arguments)
+
+        def those_that_move(*moved: Any) -> dict[int, Array]:
+            return {
+                i: x for i, x in enumerate(jax.tree.leaves(moved[skipped:])) if x is not leaves[i]
+            }
+
+        changes = along(those_that_move)
+        return cls(leaves, tree, tuple(sorted(changes))), [changes[i] for i in sorted(changes)]
+
     def places_in(self, argument: int) -> tuple[int, ...]:
         own = jax.tree.leaves(self.tree.unflatten(range(len(self.leaves)))[argument])
         return tuple(place for place in self.places if place in own)
@@ -372,13 +387,7 @@ def first_order(
     output = _shapes(like)
 
     def tangent(along: Along, zero: Array, known: Any, arguments: Any) -> Array:
-        leaves, tree = jax.tree.flatten(arguments)
-
-        def those_that_move(_: Any, moved: Any) -> dict[int, Array]:
-            return {i: x for i, x in enumerate(jax.tree.leaves(moved)) if x is not leaves[i]}
-
-        changes = along(those_that_move)
-        places = tuple(sorted(changes))
+        (leaves, tree, places), given = Moving.of(along, arguments, skipped=1)
 
         def linear(maps: Any, likes: Any, point: Any, x: Any) -> Any:
             ruled = with_tangent(
@@ -390,7 +399,6 @@ def first_order(
                 point, x
             )
 
-        given = [changes[i] for i in places]
         return linear(
             (forward, backward),
             (output, _shapes(given)),

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 
-from jaxdecomp._backend import repeat, select
+from jaxdecomp._backend import repeat, select, xp
 from jaxdecomp._linalg.products import matmul
 from jaxdecomp._linalg.scaling import epsilon, reciprocal
 from jaxdecomp._linalg.sweep import inverses
@@ -52,12 +51,12 @@ def fixed_point(step: Callable[[Array], Step], start: Array, tol: Array, max_ste
     def advance(state: _State) -> _State:
         new, steps = step(state.trial), state.best.steps
         change = new.image - state.trial
-        residual, is_plain = jnp.linalg.norm(change), jnp.all(state.trial == state.last.image)
-        accepted = is_plain | (jnp.isfinite(residual) & (new.merit >= state.last.merit - new.noise))
-        unit = reciprocal(jnp.linalg.norm(change - state.change), steps > 0)
-        unit = jnp.where(jnp.isfinite(unit), unit, 0)
+        residual, is_plain = xp.linalg.norm(change), xp.all(state.trial == state.last.image)
+        accepted = is_plain | (xp.isfinite(residual) & (new.merit >= state.last.merit - new.noise))
+        unit = reciprocal(xp.linalg.norm(change - state.change), steps > 0)
+        unit = xp.where(xp.isfinite(unit), unit, 0)
         history = (
-            jnp.vstack([unit * (now - before), rows[:-1]])
+            xp.vstack([unit * (now - before), rows[:-1]])
             for now, before, rows in (
                 (new.image, state.last.image, state.images),
                 (change, state.change, state.changes),
@@ -65,25 +64,25 @@ def fixed_point(step: Callable[[Array], Step], start: Array, tol: Array, max_ste
         )
         kept: Any = select(accepted, (new, change, *history), state[2:6])
         last, change, images, changes = kept
-        reach = jnp.where(accepted, jnp.minimum(2 * state.reach, 1), state.reach / 4)
+        reach = xp.where(accepted, xp.minimum(2 * state.reach, 1), state.reach / 4)
 
-        gram = matmul(changes, changes.T) + 8 * epsilon(start.dtype) * jnp.eye(
+        gram = matmul(changes, changes.T) + 8 * epsilon(start.dtype) * xp.eye(
             _MEMORY, dtype=start.dtype
         )
         shares = matmul(inverses(gram[..., None])[0][..., 0], matmul(changes, change[:, None]))
         jump = matmul(shares.T, images)[0]
         # A jump against the plain step heads for a point that repels. So go the other way.
-        jump = jnp.where((jnp.sum((change - jump) * change) < 0) & (new.noise > 0), -jump, jump)
-        trial = last.image - jnp.where(accepted, reach, 0) * jump
+        jump = xp.where((xp.sum((change - jump) * change) < 0) & (new.noise > 0), -jump, jump)
+        trial = last.image - xp.where(accepted, reach, 0) * jump
 
-        residual = jnp.where(accepted, residual, state.best.residual)
-        lowest = jnp.minimum(residual, state.best.residual)
+        residual = xp.where(accepted, residual, state.best.residual)
+        lowest = xp.minimum(residual, state.best.residual)
         gained = (residual < 0.9 * state.best.residual) | (new.merit > state.highest + new.noise)
-        idle = jnp.where(gained, 0, state.idle + 1)
+        idle = xp.where(gained, 0, state.idle + 1)
         converged = (residual <= tol) | ((idle >= _PATIENCE) & (residual <= _STALLED * tol))
         best = Fixed(
             last.image,
-            jnp.where(gained | converged, residual, lowest),
+            xp.where(gained | converged, residual, lowest),
             converged,
             steps + 1,
             last.merit,
@@ -96,29 +95,29 @@ def fixed_point(step: Callable[[Array], Step], start: Array, tol: Array, max_ste
             images,
             changes,
             reach,
-            jnp.fmax(state.highest, new.merit),
+            xp.fmax(state.highest, new.merit),
             idle,
         )
 
     def is_open(state: _State) -> Array:
         return (
-            ~state.best.converged & (state.best.steps < max_steps) & ~jnp.isnan(state.best.residual)
+            ~state.best.converged & (state.best.steps < max_steps) & ~xp.isnan(state.best.residual)
         )
 
-    zero, count = jnp.zeros((), start.dtype), jnp.int32(0)
+    zero, count = xp.zeros((), start.dtype), xp.int32(0)
     empty, first = (
-        jnp.zeros((_MEMORY, len(start)), start.dtype),
-        Fixed(start, zero + jnp.inf, jnp.bool_(False), count, zero),
+        xp.zeros((_MEMORY, len(start)), start.dtype),
+        Fixed(start, zero + xp.inf, xp.bool_(False), count, zero),
     )
     state = _State(
         first,
         start,
         Step(start, zero, zero),
-        jnp.zeros_like(start),
+        xp.zeros_like(start),
         empty,
         empty,
         zero + 1,
-        zero - jnp.inf,
+        zero - xp.inf,
         count,
     )
     return repeat(is_open, advance, state).best

@@ -4,14 +4,24 @@ Its recurrences are short, and unlike those of BiCGstab they do not stall on com
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdecomp._backend import repeat, select
+from jaxdecomp._backend import repeat, select, xp
 from jaxdecomp._linalg.products import column_dots, column_sums
 from jaxdecomp._linalg.scaling import column_scales, reciprocal
+
+
+class Solution(NamedTuple):
+    solution: Array  # with the least residual that was met
+    solved: Array
+    steps: Array  # of four products each
+
+
+def step_limit(length: int) -> int:
+    return min(200 + length, 2500)
 
 
 def _dots(a: Array, b: Array) -> Array:
@@ -20,11 +30,10 @@ def _dots(a: Array, b: Array) -> Array:
 
 def bicgstab(
     apply: Callable[[Array], Array], rhs: Array, shadow: Array, tol: ArrayLike, max_steps: int
-) -> Array:
-    """The x with the least residual that it met. Each step takes four products."""
+) -> Solution:
     size = column_scales(rhs)
     rhs = rhs / size
-    target = jnp.square(tol) * column_dots(rhs, rhs)
+    target = xp.square(tol) * column_dots(rhs, rhs)
     State = tuple[tuple[Array, ...], tuple[Array, Array], Array]
 
     def step(state: State) -> State:
@@ -58,10 +67,11 @@ def bicgstab(
             steps + 1,
         )
 
-    zero, one = jnp.zeros_like(rhs), jnp.ones_like(size)
-    start: State = (zero, rhs, zero, one, 0 * one, one), (zero, column_dots(rhs, rhs)), jnp.int32(0)
+    zero, one = xp.zeros_like(rhs), xp.ones_like(size)
+    start: State = (zero, rhs, zero, one, 0 * one, one), (zero, column_dots(rhs, rhs)), xp.int32(0)
 
     def unfinished(state: State) -> Array:
-        return jnp.any((state[1][1] > target) & jnp.isfinite(state[0][3])) & (state[2] < max_steps)
+        return xp.any((state[1][1] > target) & xp.isfinite(state[0][3])) & (state[2] < max_steps)
 
-    return repeat(unfinished, step, start)[1][0] * size
+    _, (x, squares), steps = repeat(unfinished, step, start)
+    return Solution(x * size, squares <= target, steps)

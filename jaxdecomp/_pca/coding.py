@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 
 from jaxdecomp._backend import barrier, constant, loop, on_host, when, xp
 from jaxdecomp._jax.dispatch import dispatched
-from jaxdecomp._jax.double import call_in_double, may_call_in_double
+from jaxdecomp._jax.double import differentiable_in_double
 from jaxdecomp._jax.transforms import is_traced, over_batch
 from jaxdecomp._linalg.products import adjoint, inner, matmul, real_diagonal, squared
 from jaxdecomp._linalg.scaling import epsilon, root
@@ -95,11 +95,7 @@ class Coding(NamedTuple):
         x = holes_as_nan(x) if is_dense else x
         holes = is_dense and (is_traced(x) or bool(np.isnan(jax.device_get(x)).any()))
         data, is_vector = self._rows(x)
-        call = partial(program.jitted if holes else program, holes=holes)
-        arguments = (self, variances), data
-        # Filling a row squares the range of the deviations.
-        doubles = holes and may_call_in_double(arguments)
-        found = call_in_double(call, *arguments) if doubles else call(*arguments)
+        found = program((self, variances), data, holes=holes)
         return xp.squeeze(found, -1 - axes) if is_vector else found
 
     def decode(self, scores: Any) -> Array:
@@ -161,6 +157,15 @@ def _expected(model: Model, data: Data) -> Array:
     )
 
 
+def _by_member(member: Any, model: Model, data: Data, holes: bool) -> Array:
+    """Filling a row squares the range of the deviations, so that takes double precision."""
+
+    def in_double(*point: Any) -> Array:
+        return differentiable_in_double(lambda x: member(*x), point)
+
+    return _paired(in_double if holes else member, model, data, data.operator.batch_shape)
+
+
 def _with_holes(model: Coding, data: Data) -> Array:
     holes = xp.isnan(data.operator.entries())
     # A NaN in any product would reach the gradient.
@@ -175,7 +180,7 @@ def _transform(model: Model, data: Data, *, holes: bool) -> Array:
             return matmul(_expected(model, data), model[0].encoder)
         return _standardized(model[0], data, None).matmul(model[0].encoder)
 
-    return _paired(member, model, data, data.operator.batch_shape)
+    return _by_member(member, model, data, holes)
 
 
 @dispatched
@@ -188,7 +193,7 @@ def _filled(model: Model, data: Data, *, holes: bool) -> Array:
             else rows
         )
 
-    return _paired(member, model, data, data.operator.batch_shape)
+    return _by_member(member, model, data, holes)
 
 
 @dispatched
@@ -213,7 +218,7 @@ def _log_densities(model: Model, data: Data, *, holes: bool) -> Array:
         ) * xp.log(noise)
         return log_density(d, log_determinant, distance, is_complex) - xp.sum(stretch)
 
-    return _paired(member, model, data, data.operator.batch_shape)
+    return _by_member(member, model, data, holes)
 
 
 def _squares_outside(centred: Centred, scores: Array, basis: Array) -> Array:

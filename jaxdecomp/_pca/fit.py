@@ -22,7 +22,6 @@ from jaxdecomp._api.options import (
 from jaxdecomp._backend import constant, xp
 from jaxdecomp._failure import ConvergenceError, enforce, rescaled
 from jaxdecomp._jax.dispatch import dispatched
-from jaxdecomp._jax.double import call_in_double, may_call_in_double
 from jaxdecomp._jax.transforms import beside, is_traced, over_batch
 from jaxdecomp._linalg.products import column_norms, inner, real_diagonal
 from jaxdecomp._linalg.scaling import power_of_two, reciprocal, root
@@ -33,10 +32,10 @@ from jaxdecomp._operators.validation import Validation
 from jaxdecomp._pca.axes import Axes, Recipe, Scaling, choose_scaling, pca_result, variance_outside
 from jaxdecomp._pca.data import Data, Summary, bessel, is_array_like, length, samples, summarize
 from jaxdecomp._pca.holes import holes_as_nan, refuse_holes
-from jaxdecomp._pca.missing import fit_with_holes, needs_double
+from jaxdecomp._pca.missing import fit_with_holes
 from jaxdecomp._pca.moments import Moments
 from jaxdecomp._pca.names import Names, column_order, names_of
-from jaxdecomp._pca.result import PCAResult, first_components, with_single_mean
+from jaxdecomp._pca.result import PCAResult, first_components
 from jaxdecomp._pipeline import decompose, reads_entries
 from jaxdecomp._problems.base import Settings, Target
 from jaxdecomp._problems.hermitian import Hermitian
@@ -121,7 +120,7 @@ def pca(
         options: dict[str, Any] = {"target": Target(count), "recipe": recipe}
         try:
             if has_holes:
-                return _with_holes(partial(fit_with_holes, **options), strict, recipe, *arguments)
+                return _enforced_with_holes(fit_with_holes(*arguments, **options), strict)
             program = _fit_moments if is_moments else _fit_data
             return enforce(program(*arguments, plan=plan_for(count), **options), strict)
         except ValueError:
@@ -156,15 +155,7 @@ def _source(x: Any, weights: Any) -> tuple[Any, Operator]:
     return dataclasses.replace(x, feature_names=None), Dense(x._spread)
 
 
-def _with_holes(
-    fit: Callable[..., PCAResult], strict: bool | Array, recipe: Recipe, *arguments: Any
-) -> PCAResult:
-    """The fit squares the range of the deviations, so uneven columns get twice the digits."""
-    arguments = jax.tree.map(xp.asarray, arguments)
-    if may_call_in_double(arguments) and jax.device_get(needs_double(arguments[0], recipe=recipe)):
-        model = call_in_double(lambda *wide: with_single_mean(fit(*wide)), *arguments)
-    else:
-        model = fit(*arguments)
+def _enforced_with_holes(model: PCAResult, strict: bool | Array) -> PCAResult:
     try:
         return enforce(model, strict)
     except ConvergenceError as error:

@@ -7,14 +7,13 @@ import math
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxdecomp._backend import batch_max
+from jaxdecomp._backend import branch, constant, xp
 from jaxdecomp._jax.platform import on_cpu
-from jaxdecomp._linalg.graded import graded_eigh
-from jaxdecomp._linalg.products import adjoint, column_sums, inner, matmul, real_diagonal, squared
+from jaxdecomp._linalg.products import adjoint, column_sums, inner, matmul, squared
 from jaxdecomp._linalg.scaling import epsilon, reciprocal
+from jaxdecomp._linalg.svd import full_svd
 from jaxdecomp._linalg.sweep import inverses
 from jaxdecomp._operators.dense import CACHED_ENTRIES, sum_over_slabs
 
@@ -52,33 +51,33 @@ def _times(vectors: Array, matrices: Array) -> Array:
 
 
 def posterior(model: Gaussian, rows: Array) -> Posterior:
-    (k, d), seen = model.loadings.shape, ~jnp.isnan(rows)
+    (k, d), seen = model.loadings.shape, ~xp.isnan(rows)
     loadings, centred = (
         model.loadings / model.deviation,
-        jnp.where(seen, rows, model.mean) - model.mean,
+        xp.where(seen, rows, model.mean) - model.mean,
     )
     pairs = (loadings[:, None] * loadings.conj()).reshape(k * k, d)
     precision = matmul(pairs, seen.T.astype(rows.dtype)).reshape(k, k, len(rows))
-    spread, log_determinant = inverses(precision + jnp.eye(k, dtype=rows.dtype)[..., None])
+    spread, log_determinant = inverses(precision + xp.eye(k, dtype=rows.dtype)[..., None])
 
     def corrected(latent: Array, residuals: Array) -> tuple[Array, Array]:
         latent += _times(matmul(residuals, loadings.T.conj() / model.deviation).T - latent, spread)
-        return latent, jnp.where(seen, centred - matmul(latent.T, model.loadings), 0)
+        return latent, xp.where(seen, centred - matmul(latent.T, model.loadings), 0)
 
     # A second pass mends what rounding large loadings did to the small.
-    first = corrected(jnp.zeros((k, len(rows)), rows.dtype), centred)
-    steep = batch_max(jnp.any(jnp.abs(lax.stop_gradient(loadings)) > _STEEP))
-    latent, residuals = lax.cond(steep, corrected, lambda *same: same, *first)
-    count = jnp.sum(seen, axis=1, dtype=model.deviation.dtype)
-    distance = jnp.sum(squared(residuals / model.deviation), axis=1) + jnp.sum(
+    first = corrected(xp.zeros((k, len(rows)), rows.dtype), centred)
+    steep = xp.any(xp.abs(constant(loadings)) > _STEEP)
+    latent, residuals = branch(steep, lambda: corrected(*first), lambda: first)
+    count = xp.sum(seen, axis=1, dtype=model.deviation.dtype)
+    distance = xp.sum(squared(residuals / model.deviation), axis=1) + xp.sum(
         squared(latent), axis=0
     )
-    log_determinant += 2 * count * jnp.log(model.deviation)
+    log_determinant += 2 * count * xp.log(model.deviation)
     return Posterior(
         latent,
         spread,
         residuals,
-        log_density(count, log_determinant, distance, jnp.iscomplexobj(rows)),
+        log_density(count, log_determinant, distance, xp.iscomplexobj(rows)),
     )
 
 
@@ -95,28 +94,30 @@ class _Sums(NamedTuple):
 
 def _sums(point: tuple[Array, Array, Gaussian]) -> _Sums:
     rows, weights, model = point[0], point[1][:, 0], jax.tree.map(lambda x: x[0], point[2])
-    found, seen, k = posterior(model, rows), ~jnp.isnan(rows), len(model.loadings)
-    latent = jnp.pad(found.latent, ((0, 1), (0, 0)), constant_values=1)
+    found, seen, k = posterior(model, rows), ~xp.isnan(rows), len(model.loadings)
+    latent = xp.pad(found.latent, ((0, 1), (0, 0)), constant_values=1)
     second = (
-        latent.conj()[:, None] * latent + jnp.pad(found.spread, ((0, 1), (0, 1), (0, 0)))
+        latent.conj()[:, None] * latent + xp.pad(found.spread, ((0, 1), (0, 1), (0, 0)))
     ) * weights
     second = second.reshape(-1, len(rows))
-    fitted = k - jnp.sum(found.spread[jnp.arange(k), jnp.arange(k)].real, axis=0)
-    misfit = jnp.sum(squared(found.residuals), axis=1) + model.deviation**2 * fitted
+    fitted = k - xp.sum(found.spread[xp.arange(k), xp.arange(k)].real, axis=0)
+    misfit = xp.sum(squared(found.residuals), axis=1) + model.deviation**2 * fitted
     return _Sums(
         matmul(second, seen.astype(rows.dtype)).reshape(k + 1, k + 1, -1),
-        jnp.sum(second, axis=1).reshape(k + 1, k + 1),
-        matmul(latent.conj() * weights, jnp.where(seen, rows, 0)),
-        jnp.sum(weights * misfit),
-        jnp.sum(weights * found.log_density),
-        jnp.sum(weights * jnp.abs(found.log_density)),
+        xp.sum(second, axis=1).reshape(k + 1, k + 1),
+        matmul(latent.conj() * weights, xp.where(seen, rows, 0)),
+        xp.sum(weights * misfit),
+        xp.sum(weights * found.log_density),
+        xp.sum(weights * xp.abs(found.log_density)),
     )
 
 
 def _principal_turn(loadings: Array) -> tuple[Array, Array]:
     """The eigenpairs of B Bᴴ, as constants."""
-    gram = lax.stop_gradient(matmul(loadings, adjoint(loadings)))
-    return graded_eigh(gram) if len(gram) else (real_diagonal(gram), gram)
+    if not len(loadings):
+        return loadings[:, 0].real, loadings[:, :0]
+    _, lengths, turn, _ = full_svd(adjoint(constant(loadings)))
+    return lengths**2, turn
 
 
 def improved(
@@ -135,23 +136,23 @@ def improved(
     sums = sum_over_slabs(_sums, point, len(rows), 0, slab)
     used = k + center
     inverse, _ = inverses(sums.by_column[:used, :used])
-    solved = jnp.pad(_times(sums.targets[:used], inverse.conj()), ((0, 1 - center), (0, 0)))
+    solved = xp.pad(_times(sums.targets[:used], inverse.conj()), ((0, 1 - center), (0, 0)))
     loadings, centre = solved[:k], sums.overall[k:, :k] * center
     covariance = sums.overall[:k, :k] - centre.conj().T * centre
     # (3 + C)⁻¹ (1 + 3 C) lies between I and √C.
-    identity = jnp.eye(k, dtype=rows.dtype)
+    identity = xp.eye(k, dtype=rows.dtype)
     factor = matmul(
         inverses((3 * identity + covariance)[..., None])[0][..., 0], identity + 3 * covariance
     )
-    cells = jnp.sum(sums.by_column[k, k].real)
-    deviation = jnp.sqrt(sums.misfit * reciprocal(cells) + jnp.finfo(cells.dtype).tiny)
+    cells = xp.sum(sums.by_column[k, k].real)
+    deviation = xp.sqrt(sums.misfit * reciprocal(cells) + xp.finfo(cells.dtype).tiny)
     mean, loadings, axes = (
         solved[k] + matmul(centre, loadings)[0],
         matmul(factor, loadings),
-        lax.stop_gradient(model.loadings),
+        constant(model.loadings),
     )
     # A turn of z among its own axes changes no likelihood. Without it, the fixed point is unique.
-    overlap, lengths = matmul(loadings, adjoint(axes)), jnp.abs(lengths)
+    overlap = matmul(loadings, adjoint(axes))
     spin = (overlap - adjoint(overlap)) * reciprocal(lengths + lengths[:, None])
     new = Gaussian(matmul(turn, loadings - matmul(spin, axes)), mean, deviation)
     return new, sums.likelihood, 8 * epsilon(rows.dtype) * (sums.size + cells)

@@ -5,13 +5,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxdecomp._failure import Info, brief
 from jaxdecomp._jax.dispatch import dispatched
-from jaxdecomp._jax.double import with_bits
 from jaxdecomp._jax.pytree import pytree, static
-from jaxdecomp._jax.transforms import compiled
 from jaxdecomp._pca.coding import Coding, Variances
 from jaxdecomp._pca.data import is_array_like
 from jaxdecomp._pca.names import Names, with_columns
@@ -178,10 +176,3 @@ def _first_components(model: PCAResult, *, k: int) -> PCAResult:
         noise_variance=rest / (d - k),
         info=dataclasses.replace(model.info, residuals=model.info.residuals[..., :k]),
     )
-
-
-@compiled
-def with_single_mean(model: PCAResult) -> PCAResult:
-    """The same model, ready to be rounded to single precision."""
-    high = lax.optimization_barrier(with_bits(model.mean, 32)).astype(model.mean.dtype)
-    return dataclasses.replace(model, mean=high, _mean_low=model._mean_low + (model.mean - high))

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxdecomp._backend import repeat
+from jaxdecomp._backend import constant, repeat, xp
 from jaxdecomp._jax.pytree import pytree
 from jaxdecomp._jax.rules import Along, linear_solve, with_tangent
 from jaxdecomp._linalg.products import inner, matmul, project_out
@@ -30,7 +29,6 @@ ILL_CONDITIONED = 100
 @pytree
 class General(Problem):
     operator: Scaled
-    known: Any = None  # in a run on Aᴴ: the values, the right vectors and their gaps
 
     @classmethod
     def pose(
@@ -41,13 +39,13 @@ class General(Problem):
         start: Array | None,
         by_entries: bool,
     ) -> "General":
-        frozen, settings = lax.stop_gradient((operator, settings))
+        frozen, settings = constant((operator, settings))
         validation, ready = validate_general(frozen, settings.seed(0), by_entries)
         working, source = (Scaled(a, 1 / validation.scale) for a in (ready, operator))
         return cls(
             working,
             source,
-            jnp.zeros_like(validation.scale),
+            xp.zeros_like(validation.scale),
             validation,
             settings,
             start,
@@ -59,30 +57,35 @@ class General(Problem):
     def lengths(self) -> tuple[int, ...]:
         return self.operator.shape[:1]
 
+    @property
+    def working_eps(self) -> Array:
+        """Of a product, which in double precision is finer than the input's."""
+        return self.flat_rounding().eps * (epsilon(self.shift.dtype) / self.validation.eps)
+
     def images(self, vectors: Sides) -> Sides:
         return (widened(self.operator, vectors[0].dtype).matmul(vectors[0]),)
 
     def priority(self, values: Array, errors: Any = 0.0) -> Array:
         return (
-            jnp.abs(values)
+            xp.abs(values)
             if self.target.which == "magnitude"
             else self.side(values.real) * values.real
         )
 
     def order(self, values: Array, counts: Array) -> Array:
         """By merit. Ties go by nearness to the positive real axis, and then the upper one first."""
-        merit, eps = jnp.where(counts, self.priority(values), -jnp.inf), epsilon(values.dtype)
-        by_merit = jnp.argsort(-merit)
+        merit, eps = xp.where(counts, self.priority(values), -xp.inf), self.validation.eps
+        by_merit = xp.argsort(-merit, stable=True)
         values, merit, counts = values[by_merit], merit[by_merit], counts[by_merit]
-        sizes = jnp.abs(values)
-        spread = jnp.minimum(jnp.max(jnp.where(counts, jnp.abs(values - values[0]), 0)), sizes)
+        sizes = xp.abs(values)
+        spread = xp.minimum(xp.max(xp.where(counts, xp.abs(values - values[0]), 0)), sizes)
         width = 2 * MAX_FLOOR * eps * spread + 2 * eps * sizes
-        group = jnp.cumsum(jnp.append(False, ~(merit[:-1] - merit[1:] <= width[1:])))
+        group = xp.cumsum(xp.append(False, ~(merit[:-1] - merit[1:] <= width[1:])))
         if self.target.which == "magnitude":
-            away = jnp.abs(jnp.angle(values)) - jnp.sign(values.imag) * MAX_FLOOR * eps
+            away = xp.abs(xp.angle(values)) - xp.sign(values.imag) * MAX_FLOOR * eps
         else:
-            away = jnp.abs(values.imag) - jnp.sign(values.imag) * width
-        return by_merit[jnp.lexsort((away, group))]
+            away = xp.abs(values.imag) - xp.sign(values.imag) * width
+        return by_merit[xp.lexsort((away, group))]
 
     def invariant(self, pairs: Pairs, sylvester: Sylvester) -> tuple[Array, Array]:
         """Q and T with A Q = Q T, as functions of the input. With P = I − Q Qᴴ:
@@ -116,7 +119,7 @@ class General(Problem):
             basis, core = output
             pushed = along(lambda moved, _: times(moved, basis))
             if basis.shape[0] == basis.shape[1]:
-                return jnp.zeros_like(basis), inner(basis, pushed)
+                return xp.zeros_like(basis), inner(basis, pushed)
             point = problem, pairs, basis, core
             d_basis = linear_solve(
                 apply, solver(False), solver(True), point, project_out(basis, pushed)
@@ -133,33 +136,34 @@ class General(Problem):
 
 
 def value_errors(
-    values: Array, bounds: Array, conditions: Array, norm: Array
+    values: Array, bounds: Array, conditions: Array, norm: Array, eps: Array
 ) -> tuple[Array, Array]:
     """How far each value may be off, given its first-order bound, and whether a digit is right.
 
     Values within each other's bounds are one cluster, in which first order means nothing. The true
-    ones lie about as far from each of them as the others do. `conditions` assign the blame.
+    ones lie about as far from each of them as the others do, and by Bauer and Fike's theorem no
+    further than the sum of their bounds. `conditions` assign the blame.
     """
-    distances, index = jnp.abs(values - values[:, None]), jnp.arange(len(values), dtype=jnp.int32)
-    eps, reach = epsilon(values.dtype), jnp.minimum(bounds, bounds[:, None])
+    distances, index = xp.abs(values - values[:, None]), xp.arange(len(values), dtype=xp.int32)
+    reach = xp.minimum(bounds, bounds[:, None])
     # A copy that happens to be exact still belongs to the others.
-    reach = jnp.maximum(
-        reach, jnp.minimum(jnp.maximum(bounds, bounds[:, None]), eps**0.5 * norm / 2)
-    )
+    reach = xp.maximum(reach, xp.minimum(xp.maximum(bounds, bounds[:, None]), eps**0.5 * norm / 2))
     linked = (distances <= _LINKED * reach) | (index == index[:, None])
 
     def spread(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        labels = jnp.min(jnp.where(linked, state[0], len(index)), axis=1)
-        return labels[labels], jnp.any(labels != state[0])
+        labels = xp.min(xp.where(linked, state[0], len(index)), axis=1)
+        return labels[labels], xp.any(labels != state[0])
 
-    labels, _ = repeat(lambda state: state[1], spread, (index, jnp.bool_(True)))
+    labels, _ = repeat(lambda state: state[1], spread, (index, xp.bool_(True)))
     together = labels == labels[:, None]
-    is_alone = jnp.sum(together, axis=1) == 1
-    extent = jnp.max(jnp.where(together, distances, 0), axis=1)
-    errors = jnp.where(is_alone, bounds, extent + jnp.minimum(bounds, ILL_CONDITIONED * eps * norm))
+    is_alone = xp.sum(together, axis=1) == 1
+    extent = xp.max(xp.where(together, distances, 0), axis=1)
+    extent += xp.minimum(bounds, ILL_CONDITIONED * eps * norm)
+    summed = 2 * xp.sum(xp.where(together, bounds, 0), axis=1)
+    errors = xp.where(is_alone, bounds, xp.minimum(extent, summed)) + eps * xp.abs(values)
     # Zero has no digits. A double one that is defective comes out near √eps.
     is_zero = (errors <= 4 * eps**0.5 * norm) & (~is_alone | (conditions < ILL_CONDITIONED))
     # A longer Jordan block at zero shows itself by the mean of its ring.
-    copies, total = jnp.sum(together, axis=1), jnp.sum(jnp.where(together, values, 0), axis=1)
-    is_zero |= ~is_alone & (copies <= _LINKED) & (jnp.abs(total) <= MAX_FLOOR * eps * norm)
-    return errors, (errors <= jnp.abs(values) / 10) | is_zero
+    copies, total = xp.sum(together, axis=1), xp.sum(xp.where(together, values, 0), axis=1)
+    is_zero |= ~is_alone & (copies <= _LINKED) & (xp.abs(total) <= MAX_FLOOR * eps * norm)
+    return errors, (errors <= xp.abs(values) / 10) | is_zero

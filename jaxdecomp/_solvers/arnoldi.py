@@ -1,287 +1,216 @@
-"""Thick-restart Arnoldi, for matrices that are not Hermitian.
+"""Thick-restart block Arnoldi (Stewart's Krylov–Schur method, 2001), for any square matrix.
 
-A small residual does not make a value accurate. Its condition number does, which takes the left
-vector. So a second, shorter run on Aᴴ follows the first.
+    A Q = Q H + R C
+
+A restart keeps an invariant subspace of H. It goes on until the wanted residuals are small, and
+`exclusion.py` leaves little chance of a better value. A real matrix keeps a real basis, whose last
+kept row is zero where it would split a conjugate pair.
 """
 
-import dataclasses
 from functools import partial
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+import jax
+from jax import Array
 
-from jaxdecomp._backend import loop, repeat, set_rows
+from jaxdecomp._backend import in_use, loop, repeat, set_rows, when, xp
 from jaxdecomp._linalg.general import invariant_basis, inverse, ranked_eig, untied
 from jaxdecomp._linalg.orthonormal import reorthogonalize, until_smooth
 from jaxdecomp._linalg.products import (
     along_rows,
-    column_dots,
-    column_norms,
+    column_squares,
+    everywhere,
     from_rows,
     inner,
+    largest,
     matmul,
     outside_rows,
 )
 from jaxdecomp._linalg.random import fold, random_block
 from jaxdecomp._operators.views import in_parts
-from jaxdecomp._problems.base import Pairs
-from jaxdecomp._problems.general import ILL_CONDITIONED, General, value_errors
-from jaxdecomp._rounding import CROWDED, FLOOR, MAX_FLOOR, is_steep
-from jaxdecomp._solvers.lanczos import steps_needed
+from jaxdecomp._problems.general import General
+from jaxdecomp._rounding import FLOOR, MAX_FLOOR
+from jaxdecomp._solvers.conditions import Found
+from jaxdecomp._solvers.exclusion import Cycle, doubt, edge
+from jaxdecomp._solvers.lanczos import residual_norms, steps_needed
+from jaxdecomp._solvers.plan import Sizes
 
 # A start has this much noise, in which a value that has overtaken it will show.
 _NOISE = 0.1
-# So many values after the last must lie behind it by more than their residuals.
-_RIVALS = 3
-# A hidden value must have grown by e to about this power before it is ruled out.
-_E_FOLDS = 24
-# A left vector will do once its residual is this share of its value's distance from the others.
-_LEFT_SHARE = 0.1
-
-
-# The fewest steps between two tests, each of which decomposes the core.
+# The fewest steps between two tests, each of which decomposes H.
 _STRIDE = 4
+# Each restart leaves a record of block × size numbers, and there is room for this many.
+_MAX_RECORDED = 2**21
 
 
-class _Basis(NamedTuple):
-    """A Q = Q core + rest · coupling."""
+class _Krylov(NamedTuple):
+    basis: Array  # the vectors, as rows; those not in use are zero
+    projected: Array  # H
+    remainder: Array  # R
+    coupling: Array  # C
+    filled: Array  # common to the batch
+    start: Array  # X: the block that this cycle started from, in the basis
+    is_fresh: Array  # whether that is still R
+    past: Cycle  # with a row for each restart
 
-    rows: Array  # the vectors; unfilled ones are zero
-    core: Array
-    rest: Array
-    coupling: Array
+
+class _Ritz(NamedTuple):
+    """The pairs of H, the most wanted first. Those of the rows that are not `used` come last."""
+
+    cycle: Cycle
+    vectors: Array
+    used: Array
+    wanted: Array  # the first k vectors, made orthonormal at ties
+    norm: Array  # of A, as far as it has been seen
+    weakest: Array  # once they have converged, where a better value could most easily hide
 
 
 class _State(NamedTuple):
-    basis: _Basis
-    values: Array
-    vectors: Array  # of the core, ranked
-    used: Array
-    wanted: Array  # the first k of them, made orthonormal at ties
-    overlaps: Array  # in a run on Aᴴ: of each right vector with its left one
-    width: Array
-    excess: Array
+    krylov: _Krylov
+    ritz: _Ritz
+    ratio: Array  # of the worst residual, or of the chance of a miss, to what it may be
     # Common to the batch:
-    filled: Array
     steps: Array  # blocks to add before the next test
-    total: Array  # blocks so far
-    cycle: Array
+    total_steps: Array
+    restarts: Array
 
 
-@dataclasses.dataclass(frozen=True)
-class Arnoldi:
-    """It restarts from an invariant basis of its core. `keep` and `size` are multiples of `block`.
+def _expanded(problem: General, seed: Array, krylov: _Krylov) -> _Krylov:
+    basis, projected, remainder, coupling, filled, start, is_fresh, past = krylov
+    one_pass = partial(reorthogonalize, seed, partial(outside_rows, in_use(basis, filled)))
+    block, width = until_smooth(one_pass, remainder), remainder.shape[1]
+    basis, beta = set_rows(basis, filled, block.T), inner(block, remainder)
+    image, grown = problem.operator.matmul(block), in_use(basis, filled + width)
+    column = along_rows(grown, image)
+    projected = set_rows(set_rows(projected, filled, matmul(beta, coupling)), filled, column, 1)
+    last = (xp.arange(len(basis)) == filled + xp.arange(width)[:, None]).astype(block.dtype)
+    start, remainder = (
+        xp.where(is_fresh, inner(last, beta), start),
+        image - from_rows(grown, column),
+    )
+    return _Krylov(basis, projected, remainder, last, filled + width, start, xp.bool_(False), past)
 
-    A real matrix keeps a real basis. Its last kept row is zero where it would split a pair.
-    """
 
-    block: int
-    keep: int
-    size: int
-    max_restarts: int = 2**31 - 1
+def _restarted(problem: General, keep: int, state: _State, krylov: _Krylov) -> _Krylov:
+    (cycle, vectors, used, _, _, weakest), size = state.ritz, len(krylov.basis)
+    values, index = cycle.values, xp.arange(size)
+    # A restart damps the start near each value that it drops. So it keeps those near a doubt.
+    merits = problem.priority(values)
+    distances = xp.minimum(xp.abs(values - weakest), xp.abs(values.conj() - weakest))
+    ranks = xp.where((merits >= merits[problem.k]) | xp.isnan(weakest), -1, distances)
+    order = xp.argsort(xp.where(index < xp.sum(used), ranks, xp.inf), stable=True)
+    values, vectors = values[order], vectors[:, order]
+    turn = invariant_basis(
+        krylov.projected, used, problem.order, (values, vectors), keep, 4 * FLOOR
+    )
+    kept = from_rows(krylov.basis, turn).T
+    turn = xp.pad(turn, ((0, 0), (0, size - keep)))
+    return krylov._replace(
+        basis=xp.concatenate([kept, xp.zeros((size - keep, kept.shape[1]), kept.dtype)]),
+        projected=inner(turn, matmul(krylov.projected, turn)),
+        coupling=matmul(krylov.coupling, turn),
+        filled=xp.int32(keep),
+        is_fresh=xp.bool_(True),
+        past=jax.tree.map(lambda x, y: set_rows(x, state.restarts, y[None]), krylov.past, cycle),
+    )
 
-    def solve(self, problem: General) -> Pairs:
-        problem = problem.prepared()
-        k, state = problem.k, self._converged(problem)
-        rows, small, used, wanted = state.basis.rows, state.vectors, state.used, state.wanted
-        core, norm, eps = (
-            state.basis.core.astype(small.dtype),
-            state.width,
-            problem.flat_rounding().eps,
-        )
-        span = invariant_basis(core, used, problem.order, (state.values, small), k, MAX_FLOOR)
-        both = in_parts(partial(from_rows, rows), rows.dtype, jnp.hstack([wanted, span]))
-        vectors, basis = jnp.split(both, 2, axis=1)
-        values = state.values[:k]
-        residuals = column_norms(problem.images((vectors,))[0] - vectors * values)
-        allowed = problem.tolerances(values, norm) + MAX_FLOOR * eps * norm
-        met = (state.excess <= 1) & jnp.all(residuals <= allowed)
 
-        # Copies that fill the block may have more, which would displace the last value.
-        distances = jnp.abs(values[:, None] - state.values[: self.keep])
-        copies = distances <= 2 * allowed[:, None]
-        is_ahead = problem.priority(values) - problem.priority(values[-1]) > allowed
-        met &= (self.block >= k) | ~jnp.any(is_ahead & (jnp.sum(copies, axis=1) >= self.block))
+def _tested(
+    problem: General, keep: int, krylov: _Krylov, norm: Array, restarts: Array
+) -> tuple[_Ritz, Array]:
+    """The Ritz pairs, and the state's `ratio`."""
+    k, eps, index = problem.k, problem.working_eps, xp.arange(len(krylov.basis))
+    used = (index < krylov.filled) & ((index != keep - 1) | xp.any(krylov.basis[keep - 1] != 0))
+    values, vectors = ranked_eig(krylov.projected, used, problem.order)
+    norm = xp.maximum(norm, xp.sqrt(largest(column_squares(krylov.projected))))
+    is_value = index < xp.sum(used)
+    # As for `eigh`, a shift must not loosen `tol`.
+    tolerances = problem.tolerances(
+        values, largest(xp.where(is_value, xp.abs(values - values[0]), 0))
+    )
+    widths = tolerances[:k] / 4 + 4 * FLOOR * eps * norm
+    wanted = untied(krylov.projected, values[:k], vectors[:, :k], widths)[0]
+    last = matmul(krylov.coupling, xp.hstack([wanted, vectors[:, k:]]))
+    ratios = residual_norms(krylov.remainder, last) / (
+        0.8 * tolerances + eps * norm + xp.finfo(eps.dtype).tiny
+    )
 
-        gaps = jnp.min(jnp.where(copies, norm, distances), axis=1)
-        left = self._converged(_adjoint(problem, met, (values, vectors, gaps)))
-        inside = column_norms(inverse(inner(span, wanted)).T)
-        conditions = jnp.maximum(
-            jnp.where(met, 1 / left.overlaps, 1), jnp.nan_to_num(inside, nan=jnp.inf)
-        )
-        bounds = conditions * (residuals + eps * norm)
-        errors, has_digit = value_errors(values, bounds, conditions, norm)
-        # A cluster that goes on past the cut has no known extent.
-        has_digit &= (conditions < ILL_CONDITIONED) | (
-            2 * CROWDED * bounds < jnp.min(distances[:, k:], axis=1)
-        )
-        # The entries of a graded matrix may fix its small values far better.
-        softest = problem.softest_row(met & jnp.any(100 * errors > jnp.abs(values)))
-        has_digit &= ~(
-            (softest > 0)
-            & is_steep(norm, softest)
-            & (100 * errors > jnp.maximum(jnp.abs(values), softest))
-        )
-        return Pairs(
-            values,
-            (vectors, basis),
-            residuals,
-            errors,
-            next_value=state.values[k],
-            width=norm,
-            rounding=problem.flat_rounding(norm),
-            converged=met & (left.excess <= 1) & jnp.all(has_digit),
-            matvecs=(state.total + jnp.where(met, left.total, 0)) * self.block + k,
-            restarts=state.cycle,
-            conditions=conditions,
-        )
+    entering, leaving = matmul(inverse(vectors), krylov.start), matmul(krylov.coupling, vectors)
+    cycle = Cycle(
+        values, entering, leaving, inner(krylov.remainder, krylov.remainder).astype(values.dtype)
+    )
 
-    def _converged(self, problem: General) -> _State:
-        cycles = jnp.minimum(problem.settings.max_iter, self.max_restarts)
+    def exclusion() -> tuple[Array, Array]:
+        # Right beside a value that has been found, another hides more easily, and matters less.
+        margins = tolerances + MAX_FLOOR * eps * norm + xp.finfo(eps.dtype).tiny ** 0.25
+        radii = xp.minimum(margins / xp.sqrt(problem.settings.tol + eps), xp.abs(values) / 100)
+        points = edge(problem, values, margins[k - 1], xp.where(is_value & (ratios <= 1), radii, 0))
+        spread = (1 if problem.start is None else _NOISE) / len(krylov.remainder) ** 0.5
+        return doubt(points, krylov.past, restarts, cycle, spread)
 
-        def unfinished(state: _State) -> Array:
-            has_room = (state.filled < self.size) | (state.cycle < cycles)
-            return problem.usable & (state.excess > 1) & has_room
+    ratio = largest(ratios[:k])
+    ratio, weakest = when(ratio <= 1, exclusion, (ratio, xp.full_like(values[0], xp.nan)))
+    return _Ritz(cycle, vectors, used, wanted, norm, weakest), ratio
 
-        return repeat(unfinished, partial(self._advance, problem), self._first_state(problem))
 
-    def _advance(self, problem: General, state: _State) -> _State:
+def _first_state(problem: General, sizes: Sizes, max_restarts: int) -> _State:
+    (block, _, size), k, (n,), dtype = sizes, problem.k, problem.lengths, problem.dtype
+    seed, zero = problem.settings.seed(4), xp.zeros_like(problem.shift)
+    start = random_block(seed, (n, block), dtype)
+    if (guesses := problem.start) is not None:
+        guesses = guesses if dtype.kind == "c" else xp.hstack([guesses.real, guesses.imag])
+        shares = random_block(fold(seed, 1), (guesses.shape[1], block), dtype)
+        start = matmul(guesses, shares) + _NOISE * start
+    wide = xp.promote_types(dtype, xp.complex64)
+    basis, projected, coupling = (
+        xp.zeros(x, dtype) for x in ((size, n), (size, size), (block, size))
+    )
+    cycle = Cycle(
+        *(xp.zeros(x, wide) for x in (size, (size, block), (block, size), (block, block)))
+    )
+    past, none = Cycle(*(xp.zeros((max_restarts, *x.shape), wide) for x in cycle)), xp.int32(0)
+    vectors, wanted = (xp.zeros((size, count), wide) for count in (size, k))
+    return _State(
+        _Krylov(basis, projected, start, coupling, none, coupling.T, xp.bool_(True), past),
+        _Ritz(cycle, vectors, xp.zeros(size, bool), wanted, zero, cycle.values[0]),
+        ratio=1 / (problem.settings.tol + problem.working_eps),
+        steps=xp.int32((k + 8) // block + 6),
+        total_steps=none,
+        restarts=none,
+    )
+
+
+def arnoldi(problem: General, sizes: Sizes, max_restarts: int) -> Found:
+    max_restarts = min(max_restarts, max(_MAX_RECORDED // (sizes.block * sizes.size), 100))
+    (block, keep, size), k = sizes, problem.k
+    limit, seed = xp.minimum(problem.settings.max_iter - 1, max_restarts), problem.settings.seed(5)
+
+    def cycle(state: _State) -> _State:
+        is_full = (state.krylov.filled == size).astype(xp.int32)
         # A loop of no or one pass, since a branch would copy the basis.
-        full = (state.filled == self.size).astype(jnp.int32)
-        basis = loop(full, lambda _, basis: self._restarted(problem, state, basis), state.basis)
-        start = jnp.where(full, self.keep, state.filled)
-        steps = jnp.minimum(state.steps, (self.size - start) // self.block)
+        krylov = loop(is_full, lambda _, x: _restarted(problem, keep, state, x), state.krylov)
+        steps, total = xp.minimum(state.steps, (size - krylov.filled) // block), state.total_steps
+        krylov = loop(steps, lambda i, x: _expanded(problem, fold(seed, total + i), x), krylov)
+        restarts = state.restarts + is_full
+        ritz, ratio = _tested(problem, keep, krylov, state.ritz.norm, restarts)
+        following = steps_needed(state.ratio, ratio, steps, _STRIDE, size)
+        return _State(krylov, ritz, ratio, following, total + steps, restarts)
 
-        def step(index: Array, basis: _Basis) -> _Basis:
-            seed = fold(problem.settings.seed(5), state.total + index)
-            one_pass = partial(reorthogonalize, seed, partial(outside_rows, basis.rows))
-            block = until_smooth(one_pass, basis.rest)
-            return self._with(
-                basis, start + index * self.block, block, problem.operator.matmul(block)
-            )
+    def unfinished(state: _State) -> Array:
+        may_go_on = (state.krylov.filled < size) | (state.restarts < limit)
+        return problem.usable & (state.ratio > 1) & may_go_on
 
-        basis, filled = loop(steps, step, basis), start + steps * self.block
-        tested = self._tested(problem, state, basis, filled)
-        return tested._replace(
-            basis=basis,
-            filled=filled,
-            steps=steps_needed(state.excess, tested.excess, steps, _STRIDE, self.size),
-            total=state.total + steps,
-            cycle=state.cycle + full,
-        )
+    end = repeat(unfinished, cycle, _first_state(problem, sizes, max_restarts))
+    ((values, *_), vectors, used, wanted, norm, _), rows = end.ritz, end.krylov.basis
+    projected = end.krylov.projected.astype(vectors.dtype)
+    span = invariant_basis(projected, used, problem.order, (values, vectors), k, MAX_FLOOR)
+    both = in_parts(partial(from_rows, rows), rows.dtype, xp.hstack([wanted, span]))
 
-    def _first_state(self, problem: General) -> _State:
-        (n,), dtype, zero = problem.lengths, problem.dtype, 0 * problem.shift
-        block = random_block(problem.settings.seed(4), (n, self.block), dtype)
-        wide = jnp.promote_types(dtype, jnp.complex64)
-        if problem.start is not None:
-            guesses = (
-                problem.start
-                if dtype.kind == "c"
-                else jnp.hstack([problem.start.real, problem.start.imag])
-            )
-            shares = random_block(
-                fold(problem.settings.seed(4), 1), (guesses.shape[1], self.block), dtype
-            )
-            block = matmul(guesses, shares) + (_NOISE if problem.known is None else 0) * block
-        shapes = (self.size, n), (self.size, self.size), (self.block, self.size)
-        rows, core, coupling = (jnp.zeros(shape, dtype) for shape in shapes)
-        steps = (problem.k + 8) // self.block + (6 if problem.known is None else 2)
-        return _State(
-            _Basis(rows, core, block, coupling),
-            values=jnp.zeros(self.size, wide),
-            vectors=jnp.zeros((self.size, self.size), wide),
-            used=jnp.zeros(self.size, bool),
-            wanted=jnp.zeros((self.size, problem.k), wide),
-            overlaps=jnp.zeros(problem.k, zero.dtype),
-            width=zero,
-            excess=1 / (problem.settings.tol + problem.flat_rounding().eps),
-            filled=jnp.int32(0),
-            steps=jnp.int32(min(steps, self.size // self.block)),
-            total=jnp.int32(0),
-            cycle=jnp.int32(1),
-        )
-
-    def _restarted(self, problem: General, state: _State, basis: _Basis) -> _Basis:
-        pairs, old = (state.values, state.vectors), basis.rows
-        turn = invariant_basis(basis.core, state.used, problem.order, pairs, self.keep, 4 * FLOOR)
-        rows = old.at[: self.keep].set(from_rows(old, turn).T).at[self.keep :].set(0)
-        turn = jnp.pad(turn, ((0, 0), (0, self.size - self.keep)))
-        core = inner(turn, matmul(basis.core, turn))
-        return _Basis(rows, core, basis.rest, matmul(basis.coupling, turn))
-
-    def _with(self, basis: _Basis, position: Array, block: Array, image: Array) -> _Basis:
-        """The new rows of the core come from the old rest."""
-        rows = set_rows(basis.rows, position, block.T)
-        below, column = matmul(inner(block, basis.rest), basis.coupling), along_rows(rows, image)
-        core = lax.dynamic_update_slice_in_dim(
-            set_rows(basis.core, position, below), column, position, 1
-        )
-        coupling = jnp.arange(self.size) == position + jnp.arange(self.block)[:, None]
-        return _Basis(rows, core, image - from_rows(rows, column), coupling.astype(core.dtype))
-
-    def _tested(self, problem: General, state: _State, basis: _Basis, filled: Array) -> _State:
-        k, index, eps = problem.k, jnp.arange(self.size), problem.flat_rounding().eps
-        used = (index < filled) & (
-            (index != self.keep - 1) | jnp.any(basis.rows[self.keep - 1] != 0)
-        )
-        values, small = ranked_eig(basis.core, used, problem.order)
-        norm, leading = jnp.maximum(state.width, jnp.max(column_norms(basis.core))), small
-        counts = index < jnp.sum(used)
-        # As for `eigh`, a shift must not loosen `tol`.
-        tolerances = problem.tolerances(
-            values, jnp.max(jnp.where(counts, jnp.abs(values - values[0]), 0))
-        )
-        if problem.known is None:
-            widths = tolerances[:k] / 4 + 4 * FLOOR * eps * norm
-            leading = leading.at[:, :k].set(untied(basis.core, values[:k], small[:, :k], widths)[0])
-        last = matmul(basis.coupling, leading)
-        residuals = jnp.sqrt(
-            jnp.abs(column_dots(last, matmul(inner(basis.rest, basis.rest), last)))
-        )
-        allowed = 0.8 * tolerances + eps * norm + jnp.finfo(norm.dtype).tiny
-        overlaps = state.overlaps
-        if problem.known is None:
-            # Each step magnifies a hidden value by about its lead over the bulk's extent. So a
-            # rough value close behind the last must be refined, or have been watched for long.
-            behind = (problem.priority(values[k - 1]) - problem.priority(values)) * (index >= k)
-            watched = (state.total + state.steps).astype(norm.dtype) / _E_FOLDS
-            behind *= jnp.where(index < k + _RIVALS, jnp.minimum(watched, 1), watched)
-            excess = jnp.max(jnp.where(counts, residuals / jnp.maximum(allowed, behind), 0))
-        else:
-            wanted, right, gaps = problem.known
-            shadows = in_parts(partial(along_rows, basis.rows), basis.core.dtype, right)
-            table = jnp.abs(inner(small[:, : self.keep - 1], shadows))
-            misfit = (
-                jnp.abs(values[: self.keep - 1, None].conj() - wanted)
-                + residuals[: self.keep - 1, None]
-            )
-            # As left vectors, scaled to an overlap of 1, they have these residuals.
-            scores = misfit / jnp.maximum(table, eps**2)
-            ratios, is_final = (
-                jnp.min(scores, axis=0) / (_LEFT_SHARE * gaps),
-                jnp.max((residuals / allowed)[: k + _RIVALS]),
-            )
-            nearest = misfit <= 2 * jnp.min(misfit, axis=0) + allowed[:k]  # several, at a tie
-            chosen = jnp.where(ratios <= 1, scores <= _LEFT_SHARE * gaps, nearest)
-            overlaps = jnp.minimum(column_norms(jnp.where(chosen, table, 0)), 1)
-            excess = jnp.minimum(jnp.max(jnp.where(gaps > 0, ratios, 0)), is_final)
-        return state._replace(
-            values=values,
-            vectors=small,
-            used=used,
-            wanted=leading[:, :k],
-            overlaps=overlaps,
-            width=norm,
-            excess=excess,
-        )
-
-
-def _adjoint(problem: General, needed: Array, right: tuple[Array, Array, Array]) -> General:
-    """The problem of the left vectors, given the values, the right vectors and the gaps."""
-    validation = problem.validation._replace(status=jnp.where(needed, problem.validation.status, 1))
-    operator = dataclasses.replace(problem.operator, flipped=True)
-    return dataclasses.replace(
-        problem, operator=operator, validation=validation, start=right[1], known=right
+    # Copies that fill the block may have more, which would displace the last value.
+    allowed = problem.tolerances(values[:k], norm) + MAX_FLOOR * problem.working_eps * norm
+    is_copy = xp.abs(values[:keep, None] - values[:k]) <= 2 * allowed
+    is_whole = (block >= k) | everywhere(is_copy[k - 1] | (xp.sum(is_copy, axis=0) < block))
+    converged, matvecs = (end.ratio <= 1) & is_whole, end.total_steps * block
+    return Found(
+        values[:keep], both[:, :k], both[:, k:], norm, converged, matvecs, end.restarts + 1
     )

@@ -1,133 +1,143 @@
-"""The direct solver for a matrix that is not Hermitian."""
+"""The direct solver for a matrix that is not Hermitian: the library's QR algorithm.
 
-import dataclasses
+To first order, a value with unit vectors v and w is off by wᴴ E v / wᴴ v for a change E. The bound
+on that goes entry by entry, so that units cost nothing.
+"""
+
 from functools import partial
 
-import jax.numpy as jnp
 from jax import Array
 
-from jaxdecomp._backend import when
+from jaxdecomp._backend import repeat, select, when, xp
 from jaxdecomp._linalg.dense import direct_floor
 from jaxdecomp._linalg.general import full_eig, invariant_basis, inverse, untied
 from jaxdecomp._linalg.products import (
     adjoint,
-    column_dots,
-    column_norms,
+    column_squares,
     column_sums,
+    everywhere,
     inner,
+    largest,
     matmul,
+    reduce_columns,
 )
-from jaxdecomp._linalg.scaling import reciprocal
+from jaxdecomp._linalg.scaling import epsilon, reciprocal
 from jaxdecomp._operators.views import in_parts
 from jaxdecomp._problems.base import Pairs
 from jaxdecomp._problems.general import General, value_errors
 from jaxdecomp._rounding import FLOOR
 
+Triple = tuple[Array, Array, Array]  # values, left vectors and right vectors
 
-@dataclasses.dataclass(frozen=True)
-class DirectEig:
-    """One library call. Its bounds go entry by entry, so that units cost nothing."""
 
-    def solve(self, problem: General) -> Pairs:
-        matrix, k, eps = problem.operator.entries(), problem.k, problem.flat_rounding().eps
-        norm, every = jnp.max(column_norms(matrix)), jnp.ones(len(matrix), bool)
-        floor = direct_floor(len(matrix)) * eps * norm
+def _lengths(block: Array) -> Array:
+    return xp.sqrt(column_squares(block))
 
-        def residuals_of(values: Array, vectors: Array) -> Array:
-            return in_parts(partial(matmul, matrix), matrix.dtype, vectors) - vectors * values
 
-        def is_accurate(values: Array, residuals: Array) -> Array:
-            return column_norms(residuals) <= problem.tolerances(values, jnp.inf) + 4 * floor
+def _residuals(matrix: Array, values: Array, vectors: Array) -> Array:
+    return in_parts(partial(matmul, matrix), matrix.dtype, vectors) - vectors * values
 
-        def decomposed(mixed: Array | None) -> tuple[Array, ...]:
-            values, left, right = full_eig(matrix, True, mixed)
-            order = problem.order(values, every)
-            return values[order], left[:, order], right[:, order]
 
-        values, left, right = found = decomposed(None)
-        spoiled = problem.usable & ~jnp.all(
-            is_accurate(values[:k], residuals_of(values[:k], right[:, :k]))
+def _is_accurate(problem: General, values: Array, residuals: Array, norm: Array) -> Array:
+    floor = direct_floor(len(residuals)) * problem.flat_rounding().eps * norm
+    return _lengths(residuals) <= problem.tolerances(values, xp.inf) + 4 * floor
+
+
+def _decomposed(problem: General, matrix: Array, norm: Array) -> Triple:
+    """In order. Where the library's balancing spoils a wanted vector, it runs again without."""
+    n, k, dtype = len(matrix), problem.k, xp.promote_types(matrix.dtype, xp.complex64)
+
+    def attempt(state: tuple[Triple, Array, Array]) -> tuple[Triple, Array, Array]:
+        old, is_open, tries = state
+        values, left, right = full_eig(matrix, True, xp.full(n, is_open & (tries > 0)))
+        order = problem.order(values, xp.ones(n, bool))
+        found = values[order], left[:, order], right[:, order]
+        residuals = _residuals(matrix, found[0][:k], found[2][:, :k])
+        is_spoiled = ~everywhere(_is_accurate(problem, found[0][:k], residuals, norm))
+        return select(is_open, found, old), problem.usable & is_open & is_spoiled, tries + 1
+
+    blank = xp.zeros(n, dtype), xp.zeros((n, n), dtype), xp.zeros((n, n), dtype)
+    return repeat(lambda x: x[1] & (x[2] < 2), attempt, (blank, xp.bool_(True), xp.int32(0)))[0]
+
+
+def _with_ties_apart(problem: General, matrix: Array, found: Triple) -> Triple:
+    """The wanted vectors of a repeated value are orthonormal, with left vectors to match."""
+    (values, left, right), k = found, problem.k
+    felt = xp.abs(values[:k]) + _lengths(matmul(xp.abs(matrix), xp.abs(right[:, :k])))
+    apart, tied = untied(
+        matrix, values[:k], right[:, :k], FLOOR**2 * problem.flat_rounding().eps * felt
+    )
+    is_alone = xp.sum(tied, axis=0) == 1
+
+    def paired() -> Array:
+        overlaps = xp.where(tied, inner(left[:, :k], apart), 0)
+        overlaps = xp.where(xp.diag(is_alone), 1, overlaps)
+        partners = matmul(left[:, :k], adjoint(inverse(overlaps)))
+        lengths = _lengths(partners)
+        return xp.where(xp.isfinite(lengths), partners / lengths, left[:, :k])
+
+    partners = when(~everywhere(is_alone), paired, left[:, :k])
+    return values, xp.hstack([partners, left[:, k:]]), xp.hstack([apart, right[:, k:]])
+
+
+def direct_eig(problem: General) -> Pairs:
+    matrix, k, eps = (
+        problem.operator.entries().astype(problem.dtype),
+        problem.k,
+        problem.flat_rounding().eps,
+    )
+    n, norm = len(matrix), xp.sqrt(largest(column_squares(matrix)))
+    values, left, right = _with_ties_apart(problem, matrix, _decomposed(problem, matrix, norm))
+    residuals, overlaps = _residuals(matrix, values, right), column_sums(left.conj() * right)
+    # A first-order bound holds only if each vector is right where the other is large.
+    pulled = in_parts(partial(inner, matrix), matrix.dtype, left) - left * values.conj()
+    sizes = xp.abs(left), xp.abs(right)
+    felt, unsolved = reduce_columns(
+        (
+            sizes[0] * matmul(xp.abs(matrix), sizes[1]),
+            sizes[0] * xp.abs(residuals) + sizes[1] * xp.abs(pulled),
+        ),
+        seldom=True,
+    )
+    felt = xp.minimum(felt, norm)
+    bounds, felt = (
+        xp.where(overlaps == 0, xp.inf, x / xp.abs(overlaps)) for x in (eps * felt + unsolved, felt)
+    )
+    gaps, is_entry = reduce_columns(
+        maxima=(
+            xp.where(xp.eye(n, dtype=bool), -xp.inf, -xp.abs(values - values[:, None])),
+            xp.diagonal(matrix)[:, None] == values,
+        ),
+        seldom=True,
+    )
+    # The library reads these off the triangular part of the matrix.
+    bounds = xp.where(is_entry > 0, xp.minimum(bounds, eps * xp.abs(values)), bounds)
+    errors, has_digit = value_errors(
+        values, bounds, felt * reciprocal(norm), norm, problem.validation.eps
+    )
+    is_sound = has_digit & _is_accurate(problem, values, residuals, norm)
+    # It errs by eps·‖A‖. A Rayleigh quotient mends the small values.
+    mends = (16 * bounds < -gaps) & (bounds > eps * xp.abs(values))
+    values += xp.where(mends, column_sums(left.conj() * residuals) * reciprocal(overlaps), 0)
+
+    order = problem.order(values, every := xp.ones(n, bool))
+    values, right, kept = values[order], right[:, order], order[:k]
+    converged, basis = problem.usable & everywhere(is_sound[kept]), xp.eye(k, dtype=right.dtype)
+    if k < n:
+        floor = xp.where(converged, direct_floor(n) * eps / epsilon(matrix.dtype), xp.inf)
+        basis = invariant_basis(
+            matrix.astype(right.dtype), every, problem.order, (values, right), k, floor
         )
-        values, left, right = when(spoiled, lambda: decomposed(every), found)
-        apart, tied = untied(
-            matrix,
-            values[:k],
-            right[:, :k],
-            FLOOR * FLOOR * eps * (jnp.abs(values[:k]) + _felt(matrix, right[:, :k])),
-        )
-
-        def paired() -> Array:
-            """The left vectors that belong to the new right ones."""
-            partners = matmul(
-                left[:, :k],
-                adjoint(
-                    inverse(
-                        jnp.where(tied, inner(left[:, :k], apart), 0)
-                        + jnp.diag(jnp.sum(tied, axis=0) == 1)
-                    )
-                ),
-            )
-            partners /= column_norms(partners)
-            return jnp.where(jnp.all(jnp.isfinite(partners), axis=0), partners, left[:, :k])
-
-        left = left.at[:, :k].set(when(jnp.sum(tied) > k, paired, left[:, :k]))
-        right = right.at[:, :k].set(apart)
-        residuals, overlaps = residuals_of(values, right), column_sums(left.conj() * right)
-        felt = column_dots(jnp.abs(left), matmul(jnp.abs(matrix), jnp.abs(right)))
-        # A first-order bound holds only if each vector is right where the other is large.
-        pulled = in_parts(partial(inner, matrix), matrix.dtype, left) - left * values.conj()
-        moved = (
-            eps * felt
-            + column_dots(jnp.abs(left), jnp.abs(residuals))
-            + column_dots(jnp.abs(right), jnp.abs(pulled))
-        )
-        bounds, felt = (
-            jnp.nan_to_num(x / jnp.abs(overlaps), nan=jnp.inf, posinf=jnp.inf)
-            for x in (moved, felt)
-        )
-        # The library reads these off the triangular part of the matrix.
-        bounds = jnp.where(
-            jnp.any(values[:, None] == jnp.diagonal(matrix), axis=1),
-            jnp.minimum(bounds, eps * jnp.abs(values)),
-            bounds,
-        )
-        errors, has_digit = value_errors(values, bounds, felt * reciprocal(norm), norm)
-        accurate = is_accurate(values, residuals)
-        # The library errs by eps·‖A‖. A Rayleigh quotient mends the small values.
-        gaps = jnp.min(
-            jnp.where(jnp.eye(len(values), dtype=bool), jnp.inf, jnp.abs(values - values[:, None])),
-            axis=1,
-        )
-        values += jnp.where(
-            (16 * bounds < gaps) & (bounds > eps * jnp.abs(values)),
-            column_sums(left.conj() * residuals) * reciprocal(overlaps),
-            0,
-        )
-
-        order = problem.order(values, every)
-        values, right, kept = values[order], right[:, order], order[:k]
-        converged = problem.usable & jnp.all((has_digit & accurate)[kept])
-        basis = jnp.eye(k, dtype=right.dtype)
-        if k < len(values):
-            units = jnp.where(converged, direct_floor(len(values)), jnp.inf)
-            basis = invariant_basis(
-                matrix.astype(right.dtype), every, problem.order, (values, right), k, units
-            )
-        return Pairs(
-            values[:k],
-            (right[:, :k], basis),
-            column_norms(residuals)[kept],
-            errors[kept],
-            next_value=jnp.append(values, jnp.nan)[k],
-            width=norm,
-            rounding=problem.flat_rounding(norm),
-            converged=converged,
-            matvecs=jnp.int32(len(values)),
-            restarts=jnp.int32(0),
-            conditions=1 / jnp.abs(overlaps[kept]),
-        )
-
-
-def _felt(matrix: Array, vectors: Array) -> Array:
-    """The part of ‖A‖ that each vector feels."""
-    return column_norms(matmul(jnp.abs(matrix), jnp.abs(vectors)))
+    return Pairs(
+        values[:k],
+        (right[:, :k], basis),
+        _lengths(residuals)[kept],
+        errors[kept],
+        next_value=values[k] if k < n else xp.full_like(values[0], xp.nan),
+        width=norm,
+        rounding=problem.flat_rounding(norm),
+        converged=converged,
+        matvecs=xp.int32(n),
+        restarts=xp.int32(0),
+        conditions=1 / xp.abs(overlaps[kept]),
+    )

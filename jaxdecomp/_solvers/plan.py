@@ -26,7 +26,7 @@ _TINY = 32
 # spin against XLA's for about 0.1 s.
 QUIET_SIZE = 63
 
-Route = Literal["dense", "gram", "lanczos", "davidson"]
+Route = Literal["dense", "gram", "lanczos", "davidson", "arnoldi"]
 
 
 class Plan(NamedTuple):
@@ -35,7 +35,7 @@ class Plan(NamedTuple):
     formed: bool = False  # Lanczos takes Aᴴ A as an array, instead of two products a step
     double: bool = False  # the dense solver and Davidson's work in double precision
     warm: bool = False  # the first solver starts from `init`
-    block: int | None = None  # for Lanczos, where the user has set it
+    block: int | None = None  # for Arnoldi, and for Lanczos where the user has set it
     filtered: bool = False  # Lanczos runs on a Chebyshev polynomial of A
 
 

@@ -1,69 +1,89 @@
-"""The solvers of `eig`, in the order in which they are tried."""
+"""The solvers of `eig`: one fast path, and one fallback in double precision."""
 
 import dataclasses
 import math
+from functools import partial
 
-import jax
-import jax.numpy as jnp
-
-from jaxdecomp._backend import when
-from jaxdecomp._operators.base import Operator
+from jaxdecomp._jax.double import has_more_digits, in_double
+from jaxdecomp._operators.base import Operator, Scaled
+from jaxdecomp._operators.public import Transposed
 from jaxdecomp._problems.base import Pairs
 from jaxdecomp._problems.general import General
-from jaxdecomp._solvers.arnoldi import Arnoldi
-from jaxdecomp._solvers.direct_eig import DirectEig
+from jaxdecomp._solvers.arnoldi import arnoldi
+from jaxdecomp._solvers.conditions import conditioned
+from jaxdecomp._solvers.direct_eig import direct_eig
 from jaxdecomp._solvers.plan import (
     QUIET_SIZE,
     Plan,
+    Sizes,
     may_decompose,
     refuse_densifying,
     restarts_before_dense,
 )
+from jaxdecomp._solvers.solve import with_fallback
+from jaxdecomp._status import Status
 
-Stages = tuple[Arnoldi | DirectEig, ...]
-
-# Up to this size, a full decomposition of a general matrix takes under a second.
-_DENSE_EIG = 1024
+# Up to this size any input may be decomposed in full, which takes seconds.
+_DENSE_EIG = 2048
 # From this many bytes on, an array takes no longer for four vectors than for one.
 _STREAMED = 6e6
+# The most restarts of a first run that has no dense fallback, and of the run behind it.
+_PATIENCE, _MAX_RESTARTS = 400, 4096
+# That run's residuals fall this much further, since its values may be ill-conditioned.
+_FINER = 1e-4
 
 
-def _arnoldi(k: int, n: int, block: int) -> Arnoldi | None:
+def _sizes(k: int, n: int, block: int, room: int = 1) -> Sizes | None:
     """None if no useful basis is much smaller than the matrix."""
-    # On a disc of values, a smaller basis can settle on the second best.
-    keep = block * math.ceil((1.25 * k + 19) / block)
-    size = min(keep + block * max(36 // block, 8, keep // block), 2 * n // 3 // block * block)
-    if keep + 6 * block <= QUIET_SIZE:
+    keep = block * math.ceil((1.25 * k + 19 * room) / block)
+    size = min(
+        keep + block * max(36 * room // block, 8, keep // block), 2 * n // 3 // block * block
+    )
+    if keep + 6 * block <= QUIET_SIZE and room == 1:
         size = min(size, QUIET_SIZE // block * block)
-    return Arnoldi(block, keep, size) if size >= keep + 3 * block else None
+    return Sizes(block, keep, size) if size >= keep + 3 * block else None
 
 
-def choose_stages(operator: Operator, k: int, method: str) -> Stages:
-    """A narrow block is quickest. One of k columns misses no copy, and takes over in doubt."""
-    n = operator.shape[0]
-    streamed = operator.storage == "array" and n * n * operator.dtype.itemsize > _STREAMED
-    narrow, wide = _arnoldi(k, n, 4 if streamed else min(k, 2)), _arnoldi(k, n, k)
-    if narrow is None or method == "dense" or (method == "auto" and n <= 96 + 4 * k):
-        refuse_densifying(Plan(), operator, k, method)
-        return (DirectEig(),)
-    runs = (narrow, wide) if wide and narrow.block < k else (narrow,)
-    if method != "auto" or not may_decompose(operator):
-        return runs
-    limited = [dataclasses.replace(run, max_restarts=restarts_before_dense(n)) for run in runs]
-    return *limited[: 1 if n <= _DENSE_EIG else None], DirectEig()
+def choose_for_eig(operator: Operator, k: int, method: str) -> Plan:
+    n, is_array = operator.shape[0], operator.storage == "array"
+    block = 4 if is_array and n * n * operator.dtype.itemsize > _STREAMED else 2
+    if method == "dense" or _sizes(k, n, block) is None or (method == "auto" and n <= 96 + 4 * k):
+        return refuse_densifying(Plan(), operator, k, method)
+    is_at_hand = method == "auto" and (n <= _DENSE_EIG or may_decompose(operator))
+    return Plan("arnoldi", "dense" if is_at_hand else "arnoldi", block=block)
 
 
-def solve_in_stages(stages: Stages, problem: General) -> Pairs:
-    """Each takes over where the one before gives up before it has used all of `max_iter`."""
-    tried = stages[0].solve(problem)
-    if len(stages) == 1:
-        return tried
-    settings = problem.settings._replace(max_iter=problem.settings.max_iter - tried.restarts)
+def solve_eig(plan: Plan, problem: General) -> Pairs:
+    k, (n,) = problem.k, problem.lengths
+    if plan.first == "dense":
+        return in_double(direct_eig, problem)
+    narrow = _sizes(k, n, plan.block or 2)
+    assert narrow is not None
 
-    def take_over() -> Pairs:
-        rest = dataclasses.replace(problem, settings=settings, start=None)
-        found = solve_in_stages(stages[1:], rest)
-        return found._replace(matvecs=jnp.add(tried.matvecs, found.matvecs))
+    def careful(rest: General) -> Pairs:
+        rest = dataclasses.replace(rest, start=None)
+        if plan.fallback == "dense":
+            return in_double(direct_eig, rest)
+        # A block of k columns misses no copy.
+        wide = partial(_two_sided, _sizes(k, n, max(k, 2), 2) or _sizes(k, n, max(k, 2)) or narrow)
+        if problem.storage == "function" or not has_more_digits(rest):
+            return wide(rest)
+        settings = rest.settings._replace(tol=_FINER * rest.settings.tol)
+        return in_double(wide, dataclasses.replace(rest, settings=settings))
 
-    with jax.named_scope("fallback"):
-        return when(problem.usable & ~tried.converged & (settings.max_iter > 0), take_over, tried)
+    ready = problem.prepared()
+    found = arnoldi(
+        ready, narrow, restarts_before_dense(n) if plan.fallback == "dense" else _PATIENCE
+    )
+    return with_fallback(problem, conditioned(ready, found, None), careful)
+
+
+def _two_sided(sizes: Sizes, problem: General) -> Pairs:
+    problem = problem.prepared()
+    right = arnoldi(problem, sizes, _MAX_RESTARTS)
+    transposed = dataclasses.replace(
+        problem,
+        operator=Scaled(Transposed(problem.operator.base, True, False), problem.operator.factor),
+        validation=problem.validation.refusing(~right.converged, Status.NOT_CONVERGED),
+    )
+    return conditioned(problem, right, arnoldi(transposed, sizes, _MAX_RESTARTS))

@@ -1,8 +1,9 @@
 """From a problem and its plan to pairs: one fast path, its verification, and one fallback."""
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax import Array
@@ -33,6 +34,8 @@ from jaxdecomp._solvers.plan import (
 )
 from jaxdecomp._solvers.verify import is_complete, judged, may_lack_values, probe_count, small_end
 
+Posed = TypeVar("Posed", bound=Problem)
+
 # A value of Aᴴ A within this many eps of its norm may be out of order, whatever its residual.
 _RESOLVED = 100
 
@@ -48,17 +51,22 @@ def solve(plan: Plan, problem: Problem) -> Pairs:
         tried = _careful(plan, plan.first, problem, start)
     if plan.fallback is None:
         return tried
+    return with_fallback(
+        problem,
+        tried,
+        lambda rest: _careful(plan, plan.fallback, rest, tried.vectors[0], tried.rounding),
+    )
+
+
+def with_fallback(problem: Posed, tried: Pairs, careful: Callable[[Posed], Pairs]) -> Pairs:
+    """`careful` takes over where the first solver has failed, with what is left of `max_iter`."""
     settings = problem.settings._replace(max_iter=problem.settings.max_iter - tried.restarts)
     left_out: dict[str, Any] = {"gram": None, "rounding": None}  # no branch need copy these
 
     def take_over() -> Pairs:
-        rest = dataclasses.replace(problem, settings=settings)
-        found = _careful(plan, plan.fallback, rest, tried.vectors[0], tried.rounding)
-        return found._replace(
-            matvecs=tried.matvecs + found.matvecs,
-            dropped=tried.dropped and found.dropped,
-            **left_out,
-        )
+        found = careful(dataclasses.replace(problem, settings=settings))
+        matvecs, dropped = tried.matvecs + found.matvecs, tried.dropped and found.dropped
+        return found._replace(matvecs=matvecs, dropped=dropped, **left_out)
 
     # A `max_iter` so small that it has run out starts no fallback.
     needed = problem.usable & ~tried.converged & (settings.max_iter > 0)
@@ -114,7 +122,7 @@ def _dense(problem: Problem, last_resort: bool) -> Pairs:
     )
     highest, lowest = (x[0] for x in reduce_columns(maxima=(values[:, None], -values[:, None])))
     next_value = values[k] if k < len(values) else xp.full_like(highest, xp.nan)
-    kept, has_digits = small_end(problem, values[:k], errors[:k], 0.0, next_value, False)
+    kept, has_digits = small_end(problem, values[:k], errors[:k], 0.0, 0.0, next_value, False)
     return Pairs(
         kept,
         tuple(x[:, :k] for x in vectors),

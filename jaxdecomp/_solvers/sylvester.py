@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdecomp._backend import repeat, select, when
-from jaxdecomp._linalg.bicgstab import bicgstab
+from jaxdecomp._linalg.bicgstab import bicgstab, step_limit
 from jaxdecomp._linalg.general import inverse, solved
 from jaxdecomp._linalg.products import adjoint, matmul, project_out
 from jaxdecomp._linalg.random import fold, random_block
@@ -20,8 +20,7 @@ from jaxdecomp._operators.views import widened
 from jaxdecomp._problems.base import Pairs
 from jaxdecomp._problems.general import General
 from jaxdecomp._rounding import CROWDED, MAX_FLOOR
-from jaxdecomp._solvers.direct_eig import DirectEig
-from jaxdecomp._solvers.plan_eig import Stages
+from jaxdecomp._solvers.plan import Plan
 from jaxdecomp._subspace.oblique import independent_pairs
 
 _MAX_PASSES = 6
@@ -29,7 +28,7 @@ _DOUBTFUL = 1e-3
 
 
 def solve_sylvester(
-    stages: Stages, problem: General, pairs: Pairs, core: Array, rhs: Array, adjoined: bool
+    plan: Plan, problem: General, pairs: Pairs, core: Array, rhs: Array, adjoined: bool
 ) -> Array:
     """With `adjoined`, for Aᴴ and Tᴴ. It is NaN where it fails and has no fallback."""
     basis, norm, eps = pairs.vectors[1], problem.norm(pairs), problem.flat_rounding().eps
@@ -38,7 +37,7 @@ def solve_sylvester(
         power_of_two(jnp.max(jnp.abs(rhs))),
     )
     core, rhs = adjoint(core) if adjoined else core, rhs / unit
-    may_decompose = isinstance(stages[-1], DirectEig)
+    may_decompose = "dense" in (plan.first, plan.fallback)
     values, turn = independent_pairs(core)
     back, length = inverse(turn), jnp.linalg.norm(rhs)
 
@@ -83,9 +82,9 @@ def solve_sylvester(
                 fold(problem.settings.seed(7), passes), (len(block), len(values)), block.dtype
             ),
         )
-        steps = min(200 + len(block), 2500) if not may_decompose else 50 + len(block) // 4
+        steps = 50 + len(block) // 4 if may_decompose else step_limit(len(block))
         tol = jnp.maximum(problem.settings.tol / 2, MAX_FLOOR * eps)
-        return bicgstab(lambda x: x * values - outside(x), block, shadow, tol, steps)
+        return bicgstab(lambda x: x * values - outside(x), block, shadow, tol, steps).solution
 
     def decomposed() -> Array:
         identity = jnp.eye(len(basis), dtype=basis.dtype)
@@ -132,7 +131,7 @@ def solve_sylvester(
             x,
         )
 
-    if isinstance(stages[0], DirectEig):
+    if plan.first == "dense":
         return decomposed() * unit
     x, excess = corrected(by_products)
     failed = ~(excess <= MAX_FLOOR / 4)

@@ -16,6 +16,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxdecomp._backend import on_host, xp
+from jaxdecomp._jax.double import has_more_digits
 from jaxdecomp._linalg.products import everywhere, largest, project_out
 from jaxdecomp._linalg.random import random_block
 from jaxdecomp._linalg.scaling import epsilon
@@ -41,23 +42,27 @@ def small_end(
     values: Array,
     noise: Array,
     bounds: Array | float,
+    residuals: Array | float,
     next_value: Array,
     last_resort: Array | bool,
 ) -> tuple[Array, Array]:
     """The values, and for each smallest one whether it has two right digits or is zero.
 
     Rounding the entries moves it by `noise`, and its residual by `bounds`. To be zero it must be
-    within that noise, and unless as a `last_resort`, far below the first value that is not.
+    within that noise, and unless as a `last_resort`, far below the first value that is not. That
+    may yet fall by its whole residual.
     """
     if problem.target.which != "smallest":
         return values, xp.ones(len(values), bool)
     sizes = xp.abs(values + problem.shift)
     own_noise = epsilon(noise.dtype) / problem.validation.eps * noise  # of the working precision
     is_null = sizes <= NULL * noise
-    nearest = -largest(-xp.where(is_null, xp.abs(next_value + problem.shift), sizes))
+    nearest = -largest(-xp.where(is_null, xp.abs(next_value + problem.shift), sizes - residuals))
     has_digits = bounds + xp.where(last_resort, 0, own_noise) <= _TWO_DIGITS * sizes
     is_zero = sizes + bounds <= _FAR_BELOW * nearest
-    is_zero |= (sizes <= NULL * own_noise) | (~has_digits & last_resort)
+    is_zero |= ~has_digits & last_resort
+    if problem.storage == "function" or not has_more_digits(values):  # nothing could tell more
+        is_zero |= sizes <= NULL * own_noise
     return xp.where(is_null & is_zero, -problem.shift, values), has_digits | (is_null & is_zero)
 
 
@@ -79,7 +84,9 @@ def judged(
     shares = xp.fmin(residuals.bounds / gaps, 1)
     bounds = residuals.bounds * shares
     noise = problem.errors(values, problem.sizes(rounding, values, vectors))
-    values, has_digits = small_end(problem, values, noise, bounds, next_value, last_resort)
+    values, has_digits = small_end(
+        problem, values, noise, bounds, residuals.bounds, next_value, last_resort
+    )
     is_done = (residuals.ratios <= 1) & has_digits
     pairs = Pairs(
         values,
