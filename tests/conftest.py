@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.metadata import version
 
@@ -9,6 +10,9 @@ if version("jaxlib").startswith("0.10."):
 os.environ["XLA_FLAGS"] = " ".join([*FLAGS, os.environ.get("XLA_FLAGS", "")])
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # idle ones spin against the other worker
 os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
+gc.set_threshold(
+    100_000
+)  # tracing makes so many objects that collecting took an eighth of the time
 
 import jax  # noqa: E402
 import numpy as np  # noqa: E402

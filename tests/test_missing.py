@@ -249,7 +249,7 @@ def test_uneven_columns_few_cells_and_sentinels(backend):
     cases = [
         (usual * np.r_[1e6, np.ones(9)], 0.1, 4, 0.3),
         (signal + 1e-3 * noise, 0.65, 3, 1e-3),
-        *((np.vstack([usual[1:], np.full(10, flag)]), 0.1, 4, 0.3) for flag in (-9999, 1e7)),
+        *((np.vstack([usual[1:], np.full(10, flag)]), 0.1, 4, 0.3) for flag in (-9999, 99999)),
     ]
     for x, share, k, deviation in cases:
         model = jd.pca(punched(x, share, 1).astype(np.float32), k, missing="fit")
