@@ -26,9 +26,8 @@ def _pairs(solve, k=None, **options):
     return lambda a: tuple(solve(a, k, **options))
 
 
-def _of_a_ring(field):
-    ring = jd.operator(lambda v: field * v - jnp.roll(v, 1) - jnp.roll(v, -1), field)
-    return tuple(jd.eigh(ring, 4))
+def _ring(field):
+    return jd.operator(lambda v: field * v - jnp.roll(v, 1) - jnp.roll(v, -1), field)
 
 
 def _scores(x):
@@ -44,7 +43,7 @@ CALLS = {  # the function, then its arguments
     "`eigh`, k=8": (_pairs(jd.eigh, 8), _floats(2000, 2000)),
     "`svd`, k=16": (_pairs(jd.svd, 16), _floats(3072, 768)),
     "`eigh` with `b`": (lambda a, b: tuple(jd.eigh(a, 6, b=b)), *[_floats(1200, 1200)] * 2),
-    "`eigh` of an operator": (_of_a_ring, _floats(20_000)),
+    "`eigh` of an operator": (lambda field: tuple(jd.eigh(_ring(field), 4)), _floats(20_000)),
     "sparse `eigh`": _sparse(_pairs(jd.eigh, 10, which="smallest"), (40_000, 40_000), 400_000),
     "sparse `svd`": _sparse(_pairs(jd.svd, 32), (40_000, 20_000), 2_000_000),
     "inverse root, with gradient": _gradient(
@@ -53,6 +52,9 @@ CALLS = {  # the function, then its arguments
     "`polar`, with gradient": _gradient(jd.polar, 512, 128),
     "`whiten`, with gradient": _gradient(jd.whiten, 1024, 128),
     "best fit, with gradient": _gradient(lambda a: jd.svd(a, 16).reconstruct(), 3072, 768),
+    "`eig`, k=4": (_pairs(jd.eig, 4), _floats(1500, 1500)),
+    "`logdet`, with gradient": _gradient(lambda a: jd.logdet(a).value, 3000, 3000),
+    "`funm`, with gradient": _gradient(lambda x: jd.funm(_ring(x), jax.lax.rsqrt, x), 20_000),
 }
 
 

@@ -18,12 +18,15 @@ from benchmarks.matrices import Draw
 
 K = 20
 SEARCH = """
-import time
+import sys, time
 start = time.perf_counter()
+import numpy as np
 from sklearn.datasets import load_digits
 from sklearn.model_selection import GridSearchCV
 from jaxdecomp.sklearn import PCA
-GridSearchCV(PCA(), {"n_components": [5, 10, 20, 30, 40]}, cv=5).fit(load_digits().data)
+x = load_digits().data
+x[np.random.default_rng(0).random(x.shape) < float(sys.argv[1])] = np.nan
+GridSearchCV(PCA(missing="fit"), {"n_components": [5, 10, 20, 30, 40]}, cv=5).fit(x)
 print(time.perf_counter() - start)
 """
 
@@ -89,12 +92,18 @@ def holes(draw: Draw) -> str:
 
 
 def search(draw: Draw) -> str:
-    seconds = float(
-        subprocess.run([sys.executable, "-c", SEARCH], capture_output=True, check=True).stdout
+    whole, holed = (
+        float(
+            subprocess.run(
+                [sys.executable, "-c", SEARCH, share], capture_output=True, check=True
+            ).stdout
+        )
+        for share in ("0", "0.2")
     )
     return (
         "**A search** over five folds of the digits and five values of k takes the estimator "
-        f"{seconds:.1f} s in a new process, with its imports."
+        f"{whole:.1f} s in a new process, with its imports, and {holed:.1f} s with a fifth of the "
+        "cells missing."
     )
 
 

@@ -14,7 +14,7 @@ from jaxdecomp._jax.dispatch import dispatched
 from jaxdecomp._jax.program import Program
 from jaxdecomp._jax.rules import deferred
 from jaxdecomp._jax.transforms import over_batch
-from jaxdecomp._linalg.products import column_squares, everywhere, largest
+from jaxdecomp._linalg.products import column_lengths, everywhere, largest
 from jaxdecomp._linalg.scaling import column_scales
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.vectors import Form, as_vectors
@@ -153,7 +153,7 @@ def _by_spectrum(problem: Hermitian, f: Heights, block: Array) -> tuple[Array, A
         return value, first_fault(problem.validation.status, whole.status)
     units = (column_scales(x) for x in (value, block))
     image, given = (
-        xp.abs(unit) * xp.sqrt(column_squares(x / unit))
+        xp.abs(unit) * column_lengths(x / unit)
         for x, unit in zip(constant((value, block)), units, strict=True)
     )
     length = xp.min(xp.where(given > 0, image / given, xp.inf))

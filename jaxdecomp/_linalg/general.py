@@ -10,7 +10,14 @@ from jax import Array, lax
 from jaxdecomp._backend import branch, loop, on_host, repeat, select, when, xp
 from jaxdecomp._jax.platform import platform, runs_on
 from jaxdecomp._linalg.full import finite, inverse_cholesky
-from jaxdecomp._linalg.products import column_norms, column_sums, inner, matmul
+from jaxdecomp._linalg.products import (
+    column_lengths,
+    everywhere,
+    inner,
+    largest,
+    matmul,
+    reduce_columns,
+)
 from jaxdecomp._linalg.random import random_block
 from jaxdecomp._linalg.scaling import epsilon, reciprocal
 from jaxdecomp._linalg.stacks import library_call, on_whole_batch
@@ -36,13 +43,17 @@ def full_eig(matrix: Array, left: bool = False, mixed: Array | None = None) -> l
     """
     refuse_tpu()
 
+    normal = random_block(xp.uint32(1), (len(matrix), 1), matrix.real.dtype)
+    if mixed is not None:
+        normal = xp.where(mixed[:, None], normal + xp.sign(normal) / len(matrix) ** 0.5, 0)
+        normal *= reciprocal(column_lengths(normal))
+
     def reflected(block: Array) -> Array:
-        if mixed is None:
-            return block
-        noise = random_block(xp.uint32(1), (len(block), 1), block.real.dtype)
-        normal = xp.where(mixed[:, None], noise + xp.sign(noise) / len(block) ** 0.5, 0)
-        normal *= reciprocal(column_norms(normal))
-        return block - 2 * normal * column_sums(normal * block)
+        return (
+            block
+            if mixed is None
+            else block - 2 * normal * matmul(normal.T.astype(block.dtype), block)
+        )
 
     matrix, call = (
         finite(reflected(reflected(matrix).T).T),
@@ -71,17 +82,17 @@ def untied(matrix: Array, values: Array, vectors: Array, widths: Array) -> tuple
                 block.dtype
             ) * identity.astype(block.dtype)
             block = matmul(block, inverse_cholesky(gram))
-            return block * reciprocal(column_norms(block))
+            return block * reciprocal(column_lengths(block))
 
         block = loop(3, one_pass, vectors)
         fits = (
-            column_norms(matmul(matrix.astype(block.dtype), block) - block * values) <= 2 * widths
+            column_lengths(matmul(matrix.astype(block.dtype), block) - block * values) <= 2 * widths
         )
-        fits &= column_norms(xp.where(tied, inner(block, block), 0) - identity) < 0.1
-        whole = xp.all(fits | ~tied, axis=1)
+        fits &= column_lengths(xp.where(tied, inner(block, block), 0) - identity) < 0.1
+        whole = reduce_columns([~fits[:, None] & tied])[0] == 0
         return xp.where(whole, block, vectors), tied & whole & whole[:, None]
 
-    found = when(xp.any(tied & ~identity), orthonormal, (vectors, identity))
+    found = when(~everywhere(identity | ~tied), orthonormal, (vectors, identity))
     return found[0], found[1] | identity
 
 
@@ -115,7 +126,7 @@ def ranked_eig(matrix: Array, used: Array, rank: Ranker) -> tuple[Array, Array]:
     """The pairs of the `used` rows and columns, the most wanted first. The others follow."""
     matrix = xp.where(used & used[:, None], matrix, 0)
     values, vectors = full_eig(matrix, mixed=used)  # rows of zeros are split off exactly
-    order = rank(values, column_norms(xp.where(used[:, None], vectors, 0)) > 0.5)
+    order = rank(values, column_lengths(xp.where(used[:, None], vectors, 0)) > 0.5)
     return values[order], vectors[:, order]
 
 
@@ -135,7 +146,7 @@ def invariant_basis(
     """
     size, is_real = len(matrix), not xp.iscomplexobj(matrix)
     matrix, index = xp.where(used & used[:, None], matrix, 0), xp.arange(count)
-    bound = floor * epsilon(matrix.dtype) * xp.max(column_norms(matrix))
+    bound = floor * epsilon(matrix.dtype) * largest(column_lengths(matrix))
     rows = xp.argsort(~used, stable=True)  # the unused go last, where no reflection touches them
     State = tuple[Array, Array, Array, Array]
 
@@ -144,7 +155,7 @@ def invariant_basis(
 
         def of_the_rest() -> tuple[Array, Array]:
             rest = (xp.arange(size) >= done) & (
-                column_norms(xp.where(used[:, None], basis, 0)) > 0.5
+                column_lengths(xp.where(used[:, None], basis, 0)) > 0.5
             )
             return ranked_eig(inner(basis, matmul(matrix, basis)), rest, rank)
 
@@ -161,10 +172,19 @@ def invariant_basis(
         # leak[j]: the most that the columns up to j send outside their span.
         core = xp.pad(xp.abs(inner(turned, matmul(matrix, turned[:, :count]))), ((0, 1), (0, 0)))
         leak = xp.diagonal(_running_maxima(_running_maxima(core[::-1], 0)[::-1], 1), -1)
-        goal = xp.max(xp.where(ends, index + 1, done))
-        closed = xp.max(xp.where(ends & (leak <= bound), index + 1, 0))
-        closed = xp.maximum(closed, xp.min(xp.where(ends, index + 1, goal)))
-        new_state = turned, closed.astype(xp.int32), goal.astype(xp.int32)
+        counts = (index + 1)[:, None].astype(leak.dtype)
+        is_closed = ends & (leak <= bound)
+        goal, closed, least = reduce_columns(
+            maxima=[
+                xp.where(x[:, None], y, z)
+                for x, y, z in ((ends, counts, 0), (is_closed, counts, 0), (ends, -counts, -count))
+            ]
+        )
+        goal = xp.maximum(goal[0].astype(xp.int32), done)
+        closed = xp.maximum(
+            closed[0].astype(xp.int32), xp.minimum(-least[0].astype(xp.int32), goal)
+        )
+        new_state = turned, closed, goal
         return *select(done < state[2], new_state, state[:3]), passes + 1
 
     basis = (xp.arange(size)[:, None] == rows).astype(matrix.dtype)
@@ -179,7 +199,7 @@ def _real_columns(values: Array, vectors: Array) -> tuple[Array, Array]:
     """Real columns with the same span, and for each whether no conjugate pair is split after it."""
     twins = (values[:, None] == values.conj()) & (values.imag != 0)
     # The library lists each pair together, so their copies match in order.
-    before, after = (xp.sum(xp.tril(x, -1), axis=1) for x in (values[:, None] == values, twins))
+    before, after = reduce_columns([xp.triu(x, 1) for x in (values[:, None] == values, twins)])
     is_second = after > before
     opened = xp.cumsum(xp.where(is_second, -1, values.imag != 0))
     return xp.where(is_second, vectors.imag, vectors.real), opened == 0

@@ -189,6 +189,11 @@ def column_norms(a: Array) -> Array:
     return xp.sqrt(column_dots(a, a))
 
 
+def column_lengths(a: Array) -> Array:
+    """`column_norms`, by one kernel, which reverse mode cannot go through."""
+    return xp.sqrt(column_squares(a))
+
+
 def along_rows(rows: Array, block: Array) -> Array:
     """Qᴴ block, for a basis Q that is stored as its transpose."""
     if on_host():

@@ -8,7 +8,14 @@ from jax import Array
 from jaxdecomp._backend import constant, repeat, xp
 from jaxdecomp._jax.pytree import pytree
 from jaxdecomp._jax.rules import Along, linear_solve, with_tangent
-from jaxdecomp._linalg.products import inner, matmul, project_out
+from jaxdecomp._linalg.products import (
+    everywhere,
+    inner,
+    largest,
+    matmul,
+    project_out,
+    reduce_columns,
+)
 from jaxdecomp._linalg.scaling import epsilon
 from jaxdecomp._operators.base import Operator, Scaled
 from jaxdecomp._operators.validation import validate_general
@@ -78,7 +85,7 @@ class General(Problem):
         by_merit = xp.argsort(-merit, stable=True)
         values, merit, counts = values[by_merit], merit[by_merit], counts[by_merit]
         sizes = xp.abs(values)
-        spread = xp.minimum(xp.max(xp.where(counts, xp.abs(values - values[0]), 0)), sizes)
+        spread = xp.minimum(largest(xp.where(counts, xp.abs(values - values[0]), 0)), sizes)
         width = 2 * MAX_FLOOR * eps * spread + 2 * eps * sizes
         group = xp.cumsum(xp.append(False, ~(merit[:-1] - merit[1:] <= width[1:])))
         if self.target.which == "magnitude":
@@ -151,19 +158,27 @@ def value_errors(
     linked = (distances <= _LINKED * reach) | (index == index[:, None])
 
     def spread(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        labels = xp.min(xp.where(linked, state[0], len(index)), axis=1)
-        return labels[labels], xp.any(labels != state[0])
+        (labels,) = reduce_columns(
+            maxima=[xp.where(linked, state[0][:, None], 0).astype(eps.dtype)], seldom=True
+        )
+        labels = labels.astype(xp.int32)
+        return labels[labels], ~everywhere(labels == state[0])
 
     labels, _ = repeat(lambda state: state[1], spread, (index, xp.bool_(True)))
+    members = xp.ones_like(bounds), bounds, values.real, values.imag
     together = labels == labels[:, None]
-    is_alone = xp.sum(together, axis=1) == 1
-    extent = xp.max(xp.where(together, distances, 0), axis=1)
+    copies, summed, real, imaginary, extent = reduce_columns(
+        [xp.where(together, x[:, None], 0) for x in members],
+        [xp.where(together, distances, 0)],
+        seldom=True,
+    )
+    is_alone = copies == 1
     extent += xp.minimum(bounds, ILL_CONDITIONED * eps * norm)
-    summed = 2 * xp.sum(xp.where(together, bounds, 0), axis=1)
-    errors = xp.where(is_alone, bounds, xp.minimum(extent, summed)) + eps * xp.abs(values)
+    errors = xp.where(is_alone, bounds, xp.minimum(extent, 2 * summed)) + eps * xp.abs(values)
     # Zero has no digits. A double one that is defective comes out near √eps.
     is_zero = (errors <= 4 * eps**0.5 * norm) & (~is_alone | (conditions < ILL_CONDITIONED))
     # A longer Jordan block at zero shows itself by the mean of its ring.
-    copies, total = xp.sum(together, axis=1), xp.sum(xp.where(together, values, 0), axis=1)
-    is_zero |= ~is_alone & (copies <= _LINKED) & (xp.abs(total) <= MAX_FLOOR * eps * norm)
+    is_zero |= (
+        ~is_alone & (copies <= _LINKED) & (xp.hypot(real, imaginary) <= MAX_FLOOR * eps * norm)
+    )
     return errors, (errors <= xp.abs(values) / 10) | is_zero

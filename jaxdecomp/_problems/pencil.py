@@ -16,7 +16,7 @@ from jaxdecomp._jax.rules import deferred
 from jaxdecomp._linalg.conjugate_residual import conjugate_residual
 from jaxdecomp._linalg.full import inverse_cholesky
 from jaxdecomp._linalg.products import (
-    column_squares,
+    column_lengths,
     inner,
     largest,
     matmul,
@@ -116,7 +116,7 @@ class Pencil(Hermitian):
         assert ritz.duals is not None
         units, lengths = _normalised(ritz.vectors)
         shrink = reciprocal(lengths)
-        allowed = tolerances * _lengths(ritz.duals) * shrink
+        allowed = tolerances * column_lengths(ritz.duals) * shrink
         allowed += rounding.floor_unit(floor) * xp.abs(ritz.values) * self.mass_norm
         found = rounding.judge((ritz.residuals[0] * shrink,), units, allowed, floor)
         return Residuals(found.ratios, found.norms * lengths, found.bounds * lengths**2)
@@ -126,23 +126,19 @@ class Pencil(Hermitian):
         return rounding.seeing(values * reciprocal(lengths**2), units)
 
     def squared_lengths(self, vectors: Array) -> Array:
-        return _lengths(vectors) ** 2
+        return column_lengths(vectors) ** 2
 
     def residuals(self, pairs: Pairs) -> Array:
         ritz = self.ritz(pairs.values, pairs.vectors)
-        return _lengths(ritz.residuals[0] * (self.value_unit / self.vector_unit))
+        return column_lengths(ritz.residuals[0] * (self.value_unit / self.vector_unit))
 
     def subspace(self, pairs: Pairs, solver: DeflatedSolve) -> Subspace:
         found = super().subspace(pairs, solver)
         return found._replace(bases=(found.bases[0] * self.vector_unit,), scale=self.value_unit)
 
 
-def _lengths(block: Array) -> Array:
-    return xp.sqrt(column_squares(block))
-
-
 def _normalised(vectors: Sides) -> tuple[Sides, Array]:
-    lengths = _lengths(vectors[0])
+    lengths = column_lengths(vectors[0])
     return (xp.abs(vectors[0]) * reciprocal(lengths),), lengths
 
 
@@ -150,15 +146,15 @@ def _probes_and_norm(mass: Hermitian) -> tuple[Array, Array]:
     probes = random_block(mass.settings.seed(7), (mass.lengths[0], 2), mass.operator.dtype)
 
     def power_step(_: Array, block: Array) -> Array:
-        return mass.operator.matmul(block * reciprocal(_lengths(block)))
+        return mass.operator.matmul(block * reciprocal(column_lengths(block)))
 
-    return probes, largest(_lengths(loop(4, power_step, probes)))
+    return probes, largest(column_lengths(loop(4, power_step, probes)))
 
 
 def _examine_entries(mass: Hermitian) -> tuple[Array, Array | None, Array]:
     """‖B‖, the whitener, and whether B is positive definite by more than rounding error."""
     norm, whitener = _probes_and_norm(mass)[1], inverse_cholesky(mass.operator.entries())
-    least = 1 / largest(_lengths(whitener)) ** 2  # at least B's least eigenvalue
+    least = 1 / largest(column_lengths(whitener)) ** 2  # at least B's least eigenvalue
     return norm, whitener, least > FLOOR * mass.flat_rounding().eps * norm
 
 

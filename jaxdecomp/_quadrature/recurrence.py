@@ -28,6 +28,7 @@ from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._linalg.products import (
     column_dots,
+    column_lengths,
     column_squares,
     everywhere,
     matmul,
@@ -99,7 +100,7 @@ class Recurrence:
     def begin(self, block: Array) -> Run:
         (steps, kept, _, orthogonal), (n, columns) = self.memory, block.shape
         scales = column_scales(block)
-        lengths = xp.sqrt(column_squares(block / scales))
+        lengths = column_lengths(block / scales)
         vector = block / scales * reciprocal(lengths)
         room, rows = -(-steps // NODES_AT_ONCE) * NODES_AT_ONCE, kept + 2 * (kept < steps)
         alpha, beta = (xp.zeros((room, columns), lengths.dtype) for _ in range(2))

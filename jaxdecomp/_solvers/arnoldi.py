@@ -25,6 +25,7 @@ from jaxdecomp._linalg.products import (
     largest,
     matmul,
     outside_rows,
+    totals,
 )
 from jaxdecomp._linalg.random import fold, random_block
 from jaxdecomp._operators.views import in_parts
@@ -98,7 +99,7 @@ def _restarted(problem: General, keep: int, state: _State, krylov: _Krylov) -> _
     merits = problem.priority(values)
     distances = xp.minimum(xp.abs(values - weakest), xp.abs(values.conj() - weakest))
     ranks = xp.where((merits >= merits[problem.k]) | xp.isnan(weakest), -1, distances)
-    order = xp.argsort(xp.where(index < xp.sum(used), ranks, xp.inf), stable=True)
+    order = xp.argsort(xp.where(index < totals(used)[0], ranks, xp.inf), stable=True)
     values, vectors = values[order], vectors[:, order]
     turn = invariant_basis(
         krylov.projected, used, problem.order, (values, vectors), keep, 4 * FLOOR
@@ -120,10 +121,12 @@ def _tested(
 ) -> tuple[_Ritz, Array]:
     """The Ritz pairs, and the state's `ratio`."""
     k, eps, index = problem.k, problem.working_eps, xp.arange(len(krylov.basis))
-    used = (index < krylov.filled) & ((index != keep - 1) | xp.any(krylov.basis[keep - 1] != 0))
+    used = (index < krylov.filled) & (
+        (index != keep - 1) | ~everywhere(krylov.basis[keep - 1] == 0)
+    )
     values, vectors = ranked_eig(krylov.projected, used, problem.order)
     norm = xp.maximum(norm, xp.sqrt(largest(column_squares(krylov.projected))))
-    is_value = index < xp.sum(used)
+    is_value = index < totals(used)[0]
     # As for `eigh`, a shift must not loosen `tol`.
     tolerances = problem.tolerances(
         values, largest(xp.where(is_value, xp.abs(values - values[0]), 0))

@@ -14,7 +14,7 @@ from jaxdecomp._linalg.full import finite
 from jaxdecomp._linalg.general import inverse
 from jaxdecomp._linalg.products import (
     adjoint,
-    column_squares,
+    column_lengths,
     everywhere,
     inner,
     matmul,
@@ -31,10 +31,6 @@ from jaxdecomp._rounding import CROWDED, MAX_FLOOR, is_steep
 # A left vector will do once its residual is within the first share of its value's distance from the
 # dropped ones, and the second of what it was.
 _OF_GAP, _REDUCTION = 0.03, 3e-3
-
-
-def _lengths(block: Array) -> Array:
-    return xp.sqrt(column_squares(block))
 
 
 class Found(NamedTuple):
@@ -55,10 +51,10 @@ def _by_solve(problem: General, right: Found, allowed: Array, needed: Array) -> 
     a, distances = widened(problem.operator, basis.dtype), xp.abs(every[k:, None] - every[:k])
     (gaps,) = reduce_columns(maxima=[-xp.where(distances <= 2 * allowed, norm, distances)])
     partners = adjoint(inverse(inner(basis, vectors)))
-    lengths = _lengths(partners)  # Inf or NaN at a defective value
+    lengths = column_lengths(partners)  # Inf or NaN at a defective value
     inside = matmul(basis, finite(partners / lengths))
     rhs = xp.where(needed, project_out(basis, a.rmatmul(inside)), 0)
-    size = _lengths(rhs)
+    size = column_lengths(rhs)
     tol = xp.maximum(xp.minimum(-_OF_GAP * gaps, _REDUCTION * size), allowed) * reciprocal(size)
 
     def shifted(block: Array) -> Array:
@@ -76,7 +72,7 @@ def conditioned(problem: General, right: Found, transposed: Found | None) -> Pai
     # With random factors, a row's terms do not cancel, and show what rounding them does.
     noise = random_block(problem.settings.seed(7), (len(basis), k), basis.dtype) * len(basis) ** 0.5
     images, terms = xp.split(a.matmul(xp.hstack([vectors, vectors * noise])), 2, axis=1)
-    residuals = _lengths(images - vectors * values)
+    residuals = column_lengths(images - vectors * values)
     allowed = problem.tolerances(values, norm) + MAX_FLOOR * problem.working_eps * norm
     met = right.converged & everywhere(residuals <= allowed)
     if transposed is None:
@@ -85,7 +81,7 @@ def conditioned(problem: General, right: Found, transposed: Found | None) -> Pai
     else:
         span, solved, matvecs = transposed.basis.conj(), transposed.converged, transposed.matvecs
         left = matmul(span, adjoint(inverse(inner(span, vectors))))
-    conditions = _lengths(left)
+    conditions = column_lengths(left)
     conditions = xp.where(xp.isnan(conditions), xp.inf, xp.maximum(conditions, 1))
     (felt,) = reduce_columns([xp.abs(left) * xp.abs(terms)])
     felt = xp.fmin(3 * felt + xp.abs(values), conditions * norm)

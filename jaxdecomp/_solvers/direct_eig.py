@@ -13,6 +13,7 @@ from jaxdecomp._linalg.dense import direct_floor
 from jaxdecomp._linalg.general import full_eig, invariant_basis, inverse, untied
 from jaxdecomp._linalg.products import (
     adjoint,
+    column_lengths,
     column_squares,
     column_sums,
     everywhere,
@@ -30,17 +31,13 @@ from jaxdecomp._rounding import FLOOR
 Triple = tuple[Array, Array, Array]  # values, left vectors and right vectors
 
 
-def _lengths(block: Array) -> Array:
-    return xp.sqrt(column_squares(block))
-
-
 def _residuals(matrix: Array, values: Array, vectors: Array) -> Array:
     return in_parts(partial(matmul, matrix), matrix.dtype, vectors) - vectors * values
 
 
 def _is_accurate(problem: General, values: Array, residuals: Array, norm: Array) -> Array:
     floor = direct_floor(len(residuals)) * problem.flat_rounding().eps * norm
-    return _lengths(residuals) <= problem.tolerances(values, xp.inf) + 4 * floor
+    return column_lengths(residuals) <= problem.tolerances(values, xp.inf) + 4 * floor
 
 
 def _decomposed(problem: General, matrix: Array, norm: Array) -> Triple:
@@ -63,7 +60,7 @@ def _decomposed(problem: General, matrix: Array, norm: Array) -> Triple:
 def _with_ties_apart(problem: General, matrix: Array, found: Triple) -> Triple:
     """The wanted vectors of a repeated value are orthonormal, with left vectors to match."""
     (values, left, right), k = found, problem.k
-    felt = xp.abs(values[:k]) + _lengths(matmul(xp.abs(matrix), xp.abs(right[:, :k])))
+    felt = xp.abs(values[:k]) + column_lengths(matmul(xp.abs(matrix), xp.abs(right[:, :k])))
     apart, tied = untied(
         matrix, values[:k], right[:, :k], FLOOR**2 * problem.flat_rounding().eps * felt
     )
@@ -73,7 +70,7 @@ def _with_ties_apart(problem: General, matrix: Array, found: Triple) -> Triple:
         overlaps = xp.where(tied, inner(left[:, :k], apart), 0)
         overlaps = xp.where(xp.diag(is_alone), 1, overlaps)
         partners = matmul(left[:, :k], adjoint(inverse(overlaps)))
-        lengths = _lengths(partners)
+        lengths = column_lengths(partners)
         return xp.where(xp.isfinite(lengths), partners / lengths, left[:, :k])
 
     partners = when(~everywhere(is_alone), paired, left[:, :k])
@@ -131,7 +128,7 @@ def direct_eig(problem: General) -> Pairs:
     return Pairs(
         values[:k],
         (right[:, :k], basis),
-        _lengths(residuals)[kept],
+        column_lengths(residuals)[kept],
         errors[kept],
         next_value=values[k] if k < n else xp.full_like(values[0], xp.nan),
         width=norm,
