@@ -313,3 +313,11 @@ def test_the_relaxation_rate_of_a_queue_in_single_precision(method):
     generator = (rates - scipy.sparse.diags_array(rates.sum(axis=1))).T.astype(np.float32)
     values = jd.eig(generator, 2, which="largest", method=method).eigenvalues
     np.testing.assert_allclose(values, [0, -1], atol=1e-2)
+
+
+def test_one_long_row():
+    n = 2500
+    a = scipy.sparse.csr_array((np.ones(n, "f"), (np.zeros(n, int), np.arange(n))), (n, n))
+    for seed in range(4):
+        values = jd.eig(a, 5, which="largest", key=jax.random.key(seed)).eigenvalues
+        np.testing.assert_allclose(values, [1, 0, 0, 0, 0], atol=1e-5)

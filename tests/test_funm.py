@@ -276,3 +276,9 @@ def test_an_overflow_is_named(n):
     for scale, size in [(2, 1), (1, 1e30)]:
         with pytest.raises(ValueError, match="overflow the dtype"):
             jd.funm(scale * a, jnp.exp, size * np.ones(n))
+
+
+def test_a_pseudo_inverse():
+    a, x = with_eigenvalues(np.r_[np.linspace(1, 2, 50), np.zeros(450)], np.float32), gaussian(500)
+    found = jd.funm(a, lambda w: jnp.where(w > 0, 1 / w, 0), x)
+    assert relative_error(found, np.linalg.pinv(a.astype(float), 1e-3) @ x) < 1e-5

@@ -254,3 +254,9 @@ def test_uneven_columns_few_cells_and_sentinels(backend):
     for x, share, k, deviation in cases:
         model = jd.pca(punched(x, share, 1).astype(np.float32), k, missing="fit")
         assert model.noise_variance**0.5 == pytest.approx(deviation, rel=0.3)
+
+
+def test_most_columns_are_constant():
+    x = np.c_[gaussian((200, 2)), np.ones((200, 6))]
+    model = jd.pca(punched(x, 0.15), 3, missing="fit")
+    np.testing.assert_allclose(model.explained_variance, [1, 1, 0], atol=0.25)

@@ -155,3 +155,9 @@ def test_a_skew_part_is_refused_where_it_would_show(n):
         with pytest.raises(ValueError, match="skew part"):
             jd.logdet(a)
     assert jd.trace(a, lambda w: w).value == pytest.approx(a.trace(), rel=0.01)
+
+
+def test_the_error_bar_holds_the_rounding_of_a_dominant_value():
+    values = np.r_[1e-4, np.linspace(1, 2, 2999)].astype(np.float32)
+    value, error = jd.trace(scipy.sparse.diags_array(values), jnp.reciprocal)
+    assert abs(value - np.sum(1 / values.astype(float))) < 3 * error < 100

@@ -109,7 +109,7 @@ def _funm(
         problem = posed(operator, settings)
         validation = problem.validation.refusing(~xp.all(xp.isfinite(block)), Status.NOT_FINITE)
         problem = dataclasses.replace(problem, validation=validation)
-        heights = Heights(f, problem.shift, validation.scale)
+        heights = Heights.on(problem, f)
         is_complex = xp.iscomplexobj(block) or heights.is_complex
         block = block.astype(
             xp.promote_types(operator.dtype, "complex64" if is_complex else "float32")

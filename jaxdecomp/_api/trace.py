@@ -140,7 +140,7 @@ def _trace(
                 -2 * totals(xp.log(even))[0],
             )
         problem = posed(operator, settings)
-        heights = Heights(f, problem.shift, problem.validation.scale)
+        heights = Heights.on(problem, f)
         if probes is None:
             return _small(is_log, operator, problem, heights)
         route = _Route(probes, is_log, operator.has_costly_products, may_fall_back(operator))
@@ -198,7 +198,7 @@ def _small(is_log: bool, a: Operator, problem: Hermitian, f: Heights) -> tuple[E
     assert validation.skew is not None
     entries, size = a.entries(), validation.skew[1]
     estimate, status = _exact(
-        is_log, Dense(entries), Heights(f.f, f.shift, xp.ones_like(f.scale)), settings
+        is_log, Dense(entries), dataclasses.replace(f, scale=xp.ones_like(f.scale)), settings
     )
     moved = when(size > 0, lambda: skew_effect(constant(entries)), xp.zeros_like(size))
     skew = skew_fault(

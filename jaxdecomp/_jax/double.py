@@ -49,7 +49,8 @@ def differentiable_in_double(function: Callable[[Any], Any], argument: Any) -> A
 
     def as_floats(argument: Any) -> list[Array]:
         nonlocal structure, dtypes
-        leaves, structure = jax.tree.flatten(with_bits(function(with_bits(argument, 64)), 32))
+        bits = 64 if has_more_digits(argument) else 32  # by now, the platform is known
+        leaves, structure = jax.tree.flatten(with_bits(function(with_bits(argument, bits)), 32))
         dtypes = [x.dtype for x in leaves]
         return [x if x.dtype.kind in "fc" else x.astype("float32") for x in leaves]
 

@@ -128,7 +128,7 @@ def with_tangent(
 
 
 def _precision(rule: _Rule) -> AbstractContextManager[Any]:
-    return jax.enable_x64() if rule.double else nullcontext()
+    return jax.enable_x64() if rule.double and platform() != "tpu" else nullcontext()
 
 
 def _evaluate(*leaves: Array, rule: _Rule, target: Platform | None = None) -> Leaves:
@@ -143,7 +143,7 @@ def _types(*types: Any, rule: _Rule) -> Any:
 
 def _lowering(target: Platform) -> Any:
     def lower(context: Any, *leaves: Any, rule: _Rule) -> Any:
-        with _precision(rule):
+        with lowering_for(target), _precision(rule):
             evaluate = functools.partial(_evaluate, target=target)
             return mlir.lower_fun(evaluate)(context, *leaves, rule=rule)
 

@@ -1,6 +1,7 @@
 """Sparse operators, and the row layout that makes their products fast."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
@@ -107,7 +108,7 @@ class Sparse(Operator):
 
     def prepared(self, adjoint: bool = True) -> Operator:
         if on_host():
-            return _Compressed.of(_compressed(self))
+            return _Compressed(_compressed(self))
         # XLA drops the adjoint's layout, and its sort, where nothing uses it.
         fixed = constant(self)
         return _Packed(self, _pack(fixed), _pack(fixed.adjoint()) if adjoint else None)
@@ -181,14 +182,14 @@ class _Compressed(Operator):
     """On the host, SciPy multiplies. It adds term by term, so long sums take double precision."""
 
     matrix: Any
-    for_rows: Any
-    for_columns: Any
 
-    @classmethod
-    def of(cls, matrix: Any) -> "_Compressed":
+    @functools.cached_property
+    def _for_sums(self) -> tuple[Any, ...]:
+        """Along the rows, and along the columns."""
+        matrix = self.matrix
         longest = np.diff(matrix.indptr).max(), np.bincount(matrix.indices).max(initial=0)
         wide = as_double(matrix) if max(longest) > _SHORT_SUM else matrix
-        return cls(matrix, *(wide if count > _SHORT_SUM else matrix for count in longest))
+        return tuple(wide if count > _SHORT_SUM else matrix for count in longest)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -199,10 +200,10 @@ class _Compressed(Operator):
         return self.matrix.dtype
 
     def matmul(self, block: Array) -> Array:
-        return (self.for_rows @ block).astype(np.result_type(self.dtype, block), copy=False)
+        return (self._for_sums[0] @ block).astype(np.result_type(self.dtype, block), copy=False)
 
     def rmatmul(self, block: Array) -> Array:
-        image = (self.for_columns.T @ block.conj()).conj()
+        image = (self._for_sums[1].T @ block.conj()).conj()
         return image.astype(np.result_type(self.dtype, block), copy=False)
 
     def entries(self) -> Array:

@@ -40,6 +40,8 @@ class Validation(NamedTuple):
     matvecs: Any
     # Of a skew part that exceeds rounding: the norm of its largest row, and of a usual one.
     skew: tuple[Array, Array] | None = None
+    # The harmonic mean of its rows' norms. Every value feels that much of ‖A‖.
+    felt: Array | None = None
 
     @classmethod
     def of(cls, scale: Array, status: Array, matvecs: int = 0) -> "Validation":
@@ -56,6 +58,12 @@ class Validation(NamedTuple):
 
 def _relative(part: Array, whole: Array) -> Array:
     return xp.sqrt(totals(squared(part))[0] * reciprocal(totals(squared(whole))[0]))
+
+
+def _harmonic_row(sums: Array) -> Array:
+    """From the sums of the sizes of each row's images. A probe's entries are near 1 / √n."""
+    count, inverses = totals(sums > 0, reciprocal(sums))
+    return count * reciprocal(inverses) * (len(sums) ** 0.5 / (0.6 * _PROBES))
 
 
 def with_mixture(probes: Array) -> Array:
@@ -140,6 +148,7 @@ def _hermitian_function(operator: Operator, seed: Array) -> tuple[Validation, Op
     is_skewed = (skew > 8 * found.noise + _ROUNDED * found.eps) & (not operator.self_adjoint)
     size = xp.where(is_skewed, skew * xp.sqrt(totals(squared(images))[0] / _PROBES), 0)
     found = found._replace(noise=xp.maximum(found.noise, skew), skew=(size, size))
+    found = found._replace(felt=_harmonic_row(reduce_columns([xp.abs(images.T)])[0]))
     return found, Scaled(operator, 1 / found.scale), xp.zeros_like(found.scale)
 
 
@@ -167,6 +176,7 @@ def _hermitian_products(
     rows = xp.where(skewed, mismatch * (n**0.5 / (1.6 * _PROBES)), 0)
     found = found._replace(skew=(largest(rows), xp.sqrt(totals(rows**2)[0] / n)))
     shift = _if_dominant(shift, rest * (n**0.5 / 2))
+    found = found._replace(felt=_harmonic_row(xp.where(shift == 0, size, rest)))
     if is_array:
         hermitian = HermitianPart(operator, skewed | (shift != 0), shift * found.scale)
     else:

@@ -173,10 +173,10 @@ def _climbed(
 ) -> tuple[Fixed, _Units]:
     typical, eps = xp.linalg.norm(spread) / len(spread) ** 0.5, epsilon(spread.dtype)
     # Well above the rounding of most residuals, or spare components would chase that.
-    usual, coarsest = xp.median(usual), FLOOR * eps * typical
+    usual, coarsest = _median(usual), FLOOR * eps * typical
     least = xp.maximum(usual, coarsest)
     least = xp.where(least > 0, least, eps**2)
-    noise = xp.maximum(first.deviation, xp.maximum(xp.median(spread) / 16, least))
+    noise = xp.maximum(first.deviation, xp.maximum(_median(spread) / 16, least))
     units = _Units(xp.maximum(spread, noise), noise, least)
     fixed = fixed_point(
         partial(units.step, center, table),
@@ -248,8 +248,13 @@ def _search(
     return repeat(lambda state: state[0] < 3, stage, (first, xp.zeros_like(table.rows), nothing))[2]
 
 
+def _median(sizes: Array) -> Array:
+    """Among the columns that are not constant."""
+    return xp.sort(sizes)[len(sizes) - 1 - xp.sum(sizes > 0) // 2]
+
+
 def _is_uneven(spread: Array) -> Array:
-    return spread.max() > _UNEVEN * xp.median(spread)
+    return spread.max() > _UNEVEN * _median(spread)
 
 
 def _implicit(

@@ -17,6 +17,7 @@ from jaxdecomp._linalg.full import finite
 from jaxdecomp._linalg.random import random_block
 from jaxdecomp._linalg.scaling import epsilon, reciprocal
 from jaxdecomp._operators.base import Operator
+from jaxdecomp._problems.base import Problem
 from jaxdecomp._status import Status, fault, first_fault
 
 # Several functions at once: from points to their heights, along a new last axis.
@@ -74,6 +75,12 @@ class Heights:
     f: Program  # of one value, with shape (1,)
     shift: Array
     scale: Array
+    felt: Array  # the part of ‖A‖ whose rounding blurs every x
+
+    @classmethod
+    def on(cls, problem: Problem, f: Program) -> "Heights":
+        assert problem.validation.felt is not None
+        return cls(f, problem.shift, problem.validation.scale, problem.validation.felt)
 
     def __call__(self, x: Array) -> Array:
         points = ((x + self.shift) * self.scale).astype(self.scale.dtype)

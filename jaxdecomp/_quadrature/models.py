@@ -4,6 +4,8 @@ The whole spectrum serves a small matrix, and is the fallback of any that may be
 Chebyshev series gives the second derivatives of the others.
 """
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -22,6 +24,7 @@ from jaxdecomp._problems.hermitian import Hermitian
 from jaxdecomp._quadrature.action import converge
 from jaxdecomp._quadrature.heights import Heights
 from jaxdecomp._quadrature.recurrence import Recurrence
+from jaxdecomp._quadrature.remainder import at_most_a_root
 from jaxdecomp._solvers.plan import Plan
 from jaxdecomp._status import first_fault
 from jaxdecomp._subspace.matrix_function import Curve, hermitian_function
@@ -37,7 +40,7 @@ class Spectrum:
     def __init__(self, a: Operator, f: Heights, settings: Settings) -> None:
         problem = Hermitian.pose(a, Target(a.shape[0]), settings, None, by_entries=True)
         subspace, info = decompose(problem, Plan())
-        (core, _, errors), f = subspace.unscaled(), Heights(f.f, 0 * f.shift, f.scale)
+        (core, _, errors), f = subspace.unscaled(), dataclasses.replace(f, shift=0 * f.shift)
         curve = Curve.of(Partial(Heights.__call__, f), core, errors)
         # The bound on rounding is a worst case. A small jitter lies within it, and is still there.
         finer, fixed = Curve.of(curve.f, core, errors / 8), constant(curve)
@@ -50,7 +53,9 @@ class Spectrum:
         self.status = first_fault(info.status, self.f.status(self.values, heights))
         # What rounding may have done to the trace.
         self.size = xp.sum(xp.abs(heights))
-        self.error = xp.linalg.norm(finite(beside - heights)) + epsilon(errors.dtype) * self.size
+        moved = finite(xp.abs(beside - heights))
+        moved = at_most_a_root(moved, self.values == 0, xp.max(finite(xp.abs(heights))))
+        self.error = xp.linalg.norm(moved) + epsilon(errors.dtype) * self.size
 
     def times(self, block: Array) -> Array:
         along = inner(self.basis, block.astype(self.basis.dtype))

@@ -103,14 +103,14 @@ def nodes_of(run: Run, f: Heights) -> Nodes:
     sizes = xp.where(live, sizes, 0) + (eps if has_more_digits(values) else 1) * bound
     # A value that is rounding error reaches f as zero, as it does in `reconstruct`.
     distance = xp.abs(values + f.shift)
-    null = distance <= NULL * eps * sizes
+    null = distance <= NULL * eps * xp.maximum(sizes, f.felt)
     null |= (distance <= 2 * FLOOR * eps * bound) & xp.isnan(f(values))
     live &= run.lengths > 0
     return Nodes(
         xp.where(null, -f.shift, values),
         xp.where(live, first, 0),
         xp.where(live, last, 0),
-        sizes,
+        xp.where(null, xp.maximum(sizes, f.felt), sizes),
     )
 
 

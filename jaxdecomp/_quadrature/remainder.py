@@ -22,6 +22,7 @@ from jaxdecomp._linalg.scaling import epsilon, power_of_two
 from jaxdecomp._quadrature.heights import Family
 from jaxdecomp._quadrature.nodes import Nodes
 from jaxdecomp._quadrature.recurrence import NODES_AT_ONCE
+from jaxdecomp._rounding import NULL
 
 _INSIDE, _NEAR, _FAR, _AROUND_ZERO = 512, 8, 64, 16
 
@@ -71,9 +72,17 @@ class Fit(NamedTuple):
     inverse: Array  # 1 / |π| there
 
 
+def at_most_a_root(moved: Array, is_null: Array, size: Array) -> Array:
+    """A value that counts as zero is zero, even if f jumps there. It may cost what √x would."""
+    return xp.where(is_null, xp.minimum(moved, epsilon(moved.dtype) ** 0.5 * size), moved)
+
+
 def fitted(f: Family, nodes: Nodes, points: Points, shift: Array, eps: Array, depth: Array) -> Fit:
     values, count, real = nodes.values, len(nodes.values), nodes.values.dtype
-    every = xp.vstack([values, values + eps * (nodes.sizes + xp.abs(shift)), *points])
+    is_null, tested = values == -shift, xp.vstack(points)
+    (reach,) = reduce_columns(maxima=[xp.where(is_null, NULL * eps * nodes.sizes, 0)], seldom=True)
+    tested = xp.where(xp.abs(tested + shift) <= reach, -shift, tested)
+    every = xp.vstack([values, values + eps * (nodes.sizes + xp.abs(shift)), tested])
     found, used = f(every), nodes.first[..., None] != 0
     sizes = xp.where(used, finite(xp.abs(found[:count])), 0)
     (top,) = reduce_columns(maxima=[sizes.reshape(count, -1)], seldom=True)
@@ -82,6 +91,7 @@ def fitted(f: Family, nodes: Nodes, points: Points, shift: Array, eps: Array, de
     heights, beside, tried = xp.split(found * (1 / unit), [count, 2 * count])
     heights = xp.where(used, finite(heights), 0)
     moved = xp.where(used, finite(xp.abs(beside - heights)), 0)
+    moved = at_most_a_root(moved, is_null[..., None], top / unit)
 
     # Each entry of T's vectors errs by the eps in which they were found, however small it is.
     shares, working = (nodes.first * nodes.last)[..., None], epsilon(real)
@@ -89,7 +99,7 @@ def fitted(f: Family, nodes: Nodes, points: Points, shift: Array, eps: Array, de
     blur += (working**2 if has_more_digits(values) else working) * xp.abs(nodes.last)[..., None]
     terms = xp.concatenate([shares.astype(heights.dtype), shares * heights], axis=-1)
     errors = xp.concatenate([blur, blur * xp.abs(heights) + xp.abs(shares) * moved], axis=-1)
-    places, least = every[2 * count :].T[..., None], float(xp.finfo(real).tiny) ** 0.5
+    places, least = tested.T[..., None], float(xp.finfo(real).tiny) ** 0.5
 
     def add(index: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
         some = (get_rows(x, index * NODES_AT_ONCE, NODES_AT_ONCE) for x in (values, terms, errors))

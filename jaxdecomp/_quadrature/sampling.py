@@ -167,7 +167,8 @@ def _deepened(
         points = outposts(nodes, f.shift)
         *fit, inverse = fitted(family, nodes, points, f.shift, recurrence.eps, run.depth)
         # Noise in the products widens the spectrum, which no number of probes averages out.
-        above, below = family(xp.stack([nodes.values + noise, nodes.values - noise]))
+        blur = xp.where(nodes.values == -f.shift, 0, noise)
+        above, below = family(xp.stack([nodes.values + blur, nodes.values - blur]))
         each = mapped(partial(_means, nodes, xp.vstack(points), inverse[..., 0], shares))
         means = each(old.means, *(xp.moveaxis(x, -1, 0) for x in (*fit, (above + below) / 2)))
 

@@ -87,9 +87,12 @@ def conditioned(problem: General, right: Found, transposed: Found | None) -> Pai
     felt = xp.fmin(3 * felt + xp.abs(values), conditions * norm)
     bounds = conditions * residuals + problem.flat_rounding().eps * felt
     errors, has_digit = value_errors(values, bounds, conditions, norm, problem.validation.eps)
-    # A cluster that goes on past the cut has no known extent.
+    # A cluster that goes on past the cut may be a Jordan block, of up to n times these bounds.
     (nearest,) = reduce_columns(maxima=[-xp.abs(every[k:, None] - values)])
-    has_digit &= (conditions < ILL_CONDITIONED) | (2 * CROWDED * bounds < -nearest)
+    harmless = xp.maximum(xp.abs(values) / 10, problem.validation.eps**0.5 * norm) / len(basis)
+    has_digit &= (conditions < ILL_CONDITIONED) | (
+        bounds < xp.maximum(-nearest / (2 * CROWDED), harmless)
+    )
     # The entries of a graded matrix may fix its small values far better.
     is_rough = 100 * errors > xp.abs(values)
     softest = problem.softest_row(met & ~everywhere(~is_rough))
