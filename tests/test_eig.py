@@ -29,6 +29,12 @@ def spiral(value):
     return np.array([[value.real, -value.imag], [value.imag, value.real]])
 
 
+def damped_rotations(seed, count=100):
+    rng = np.random.default_rng(seed)
+    values = rng.uniform(0.9, 1.002, count) * np.exp(1j * rng.uniform(0, np.pi, count))
+    return scipy.linalg.block_diag(*map(spiral, values)).astype(np.float32), np.abs(values).max()
+
+
 def assert_leading(result, a, which="magnitude"):
     (values, vectors), a = map(np.asarray, result), np.asarray(a, complex)
     every, k = np.linalg.eigvals(a), len(values)
@@ -43,29 +49,34 @@ def assert_leading(result, a, which="magnitude"):
     assert np.linalg.norm(a @ basis - basis @ core) <= 5 * tol
 
 
-@pytest.mark.parametrize(
-    ("method", "which"),
-    [
-        ("dense", "magnitude"),
-        ("arnoldi", "magnitude"),
-        pytest.param("arnoldi", "largest", marks=pytest.mark.slow),
-        pytest.param("arnoldi", "smallest", marks=pytest.mark.slow),
-    ],
-)
-def test_hard_spectra(method, which, dtype):
+def hard_matrices(dtype):
     peaks = similar_to(3, -2.5, spiral(1 + 2j), spiral(-1.5 + 0.5j), 1.4, dtype=dtype)
-    cases = [
+    return [
         peaks,
         peaks * 1e-25,
         peaks * 1e25,
         gaussian((N, N), dtype),
+        damped_rotations(7, N // 2)[0].astype(dtype),
         similar_to(2, 2, 2, 2, -2.2, -2.2, -2.2, dtype=dtype),  # more copies than the block has
         gaussian((N, 2), dtype) @ gaussian((2, N), dtype, 1),
         np.eye(N, dtype=dtype),
         np.zeros((N, N), dtype),
     ]
-    for a in cases:
+
+
+@pytest.mark.parametrize("method", ["dense", "arnoldi"])
+@pytest.mark.parametrize("which", MERIT)
+def test_hard_spectra(method, which, dtype):
+    for a in hard_matrices(dtype):
         assert_leading(jd.eig(a, 5, which=which, method=method), a, which)
+
+
+@pytest.mark.parametrize("method", ["dense", "arnoldi"])
+def test_hard_spectra_under_jit(method, dtype):
+    which = "magnitude" if dtype == np.float32 else "smallest"
+    solve = jax.jit(lambda a: jd.eig(a, 5, which=which, method=method))
+    for a in hard_matrices(dtype):
+        assert_leading(solve(a), a, which)
 
 
 @pytest.mark.parametrize("method", ["dense", "arnoldi"])
@@ -131,8 +142,7 @@ def test_pagerank_and_its_gradient_match_the_linear_solve(x64):
     assert slope == pytest.approx(central_difference(exact, 0.85, 1), rel=1e-6)
 
 
-@pytest.mark.parametrize("method", ["dense", "arnoldi"])
-@pytest.mark.slow
+@pytest.mark.parametrize("method", ["dense", pytest.param("arnoldi", marks=pytest.mark.slow)])
 def test_convection_is_right_or_refused(method, x64):
     def convection(drift):
         a = scipy.sparse.diags_array([1 + drift, -2, 1 - drift], offsets=[-1, 0, 1], shape=(N, N))
@@ -151,7 +161,6 @@ def test_convection_is_right_or_refused(method, x64):
         jd.eig(q @ a @ q.T, 4, which="largest")
 
 
-@pytest.mark.slow
 def test_an_unstable_mode_is_not_hidden_by_faster_oscillations():
     modes = np.r_[
         -np.linspace(0.5, 1, 76) + 1j * np.linspace(1, 20, 76), -0.1 + 40j, -0.2 + 50j, -0.3 + 60j
@@ -264,14 +273,7 @@ def test_it_lowers_for_cuda_and_says_that_a_tpu_cannot():
         traced.lower(lowering_platforms=("tpu",))
 
 
-def damped_rotations(seed, count=100):
-    rng = np.random.default_rng(seed)
-    values = rng.uniform(0.9, 1.002, count) * np.exp(1j * rng.uniform(0, np.pi, count))
-    return scipy.linalg.block_diag(*map(spiral, values)).astype(np.float32), np.abs(values).max()
-
-
 def test_no_leading_value_hides_in_a_ring_of_others():
-    """With no test for it, one run in five settles on the second best."""
     for seed in range(25):
         a, radius = damped_rotations(seed)
         found = jd.eig(a, 1, method="arnoldi").eigenvalues

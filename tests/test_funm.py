@@ -30,7 +30,7 @@ def exact(a, f, x):
     return (vectors * f(values)) @ (vectors.conj().T @ x)
 
 
-def test_inverse_roots_of_hard_matrices(dtype):
+def test_inverse_roots_of_hard_matrices(dtype, backend):
     even, units = with_eigenvalues(np.linspace(1, 3, N), dtype), np.where(np.arange(N) == 5, 1e4, 1)
     x, tol = gaussian(N, dtype, seed=1), 1e-5 if dtype == np.float32 else 1e-10
     cases = {
@@ -70,7 +70,7 @@ def test_a_step_beyond_the_first_nodes():
     assert relative_error(found, exact(a, lambda w: w > 1.03e-3, x)) < 1e-3
 
 
-def test_time_evolution_matches_scipy_past_the_kept_vectors():
+def test_time_evolution_matches_scipy_past_the_kept_vectors(backend):
     n = 3000
     a = path_laplacian(n) + scipy.sparse.diags_array(np.linspace(-1, 1, n) ** 2)
     x = gaussian((n, 2), np.complex64)
