@@ -121,9 +121,8 @@ def _funm(
             Recurrence(a, problem.flat_rounding().eps, memory), block, heights, settings.tol
         )
         value, status, failed = deferred(partial(_by_lanczos, fallback), (problem, known))
-        return _RULE.attached(
-            value, (known, settings), failed, problem.source, heights, block
-        ), status
+        value = _RULE.attached(value, (known, settings), failed, problem.source, heights, block)
+        return value, status
 
     block = form.block(operator, x)
     if operator.batch_shape:
@@ -142,8 +141,9 @@ def _status(problem: Hermitian, f: Heights, values: Array, length: Array, *fault
     return first_fault(problem.validation.status, matters, *faults)
 
 
-def _overflow(value: Array) -> Array:
-    return fault(~xp.all(xp.isfinite(value)), Status.OVERFLOW)
+def _lengths(block: Array) -> Array:
+    unit = column_scales(block)
+    return unit.real * column_lengths(block / unit)
 
 
 def _by_spectrum(problem: Hermitian, f: Heights, block: Array) -> tuple[Array, Array]:
@@ -151,13 +151,10 @@ def _by_spectrum(problem: Hermitian, f: Heights, block: Array) -> tuple[Array, A
     value = whole.times(block)
     if not block.size:
         return value, first_fault(problem.validation.status, whole.status)
-    units = (column_scales(x) for x in (value, block))
-    image, given = (
-        xp.abs(unit) * column_lengths(x / unit)
-        for x, unit in zip(constant((value, block)), units, strict=True)
-    )
+    image, given = map(_lengths, constant((value, block)))
     length = xp.min(xp.where(given > 0, image / given, xp.inf))
-    return value, _status(problem, whole.f, whole.values, length, whole.status, _overflow(value))
+    overflow = fault(~xp.all(xp.isfinite(value)), Status.OVERFLOW)
+    return value, _status(problem, whole.f, whole.values, length, whole.status, overflow)
 
 
 def _by_lanczos(

@@ -27,10 +27,11 @@ from jaxdecomp._problems.base import Settings
 from jaxdecomp._problems.hermitian import Hermitian
 from jaxdecomp._quadrature.dominant import dominant_pairs
 from jaxdecomp._quadrature.heights import Heights, elementwise
+from jaxdecomp._quadrature.hutchinson import linear_trace
 from jaxdecomp._quadrature.models import Spectrum, by_series
 from jaxdecomp._quadrature.plan import MAX_STEPS, Rule, enforced, is_in_doubt, may_fall_back, posed
 from jaxdecomp._quadrature.recurrence import Memory, Recurrence
-from jaxdecomp._quadrature.sampling import Sampled, linear_trace, linearised, sample, summed
+from jaxdecomp._quadrature.sampling import Sampled, linearised, sample, summed
 from jaxdecomp._quadrature.skew import moves_trace, skew_fault
 from jaxdecomp._status import Status, fault, first_fault
 

@@ -202,9 +202,8 @@ class Recurrence:
             if factors.shape[1] > 1 == factors.shape[2] and not orthogonal:  # in one pass
                 terms = [vectors[j, ..., None] * factors[j] for j in range(slab)]
                 return sum(terms[1:], terms[0])
-            return xp.swapaxes(
-                matmul(factors.transpose(1, 2, 0), vectors.transpose(2, 0, 1)), 0, 1
-            ).T
+            by_column = matmul(factors.transpose(1, 2, 0), vectors.transpose(2, 0, 1))
+            return by_column.transpose(2, 0, 1)
 
         def add_kept(index: Array, total: Array) -> Array:
             return total + part(self.vectors(run.basis, index * slab, slab), index)
@@ -232,19 +231,20 @@ class Recurrence:
             vector, previous, run.beta[kept - 1], xp.zeros((slab, *vector.shape), vector.dtype)
         )
         again, total = loop(xp.maximum(slabs - kept // slab, 0), add_repeated, (start, total))
-
-        # The weights fit the first vectors, and products need not repeat to the last bit.
         drift = column_squares(xp.where(run.vector == 0, 0, again.vector - run.vector))
-        sizes = squared(
-            weights.reshape(len(weights), -1) / column_scales(weights.reshape(len(weights), -1))
+        return xp.where(self._has_drifted(drift, weights), xp.nan, total)
+
+    def _has_drifted(self, squares: Array, weights: Array) -> Array:
+        """The weights fit the first vectors, and products need not repeat to the last bit."""
+        flat = weights.reshape(len(weights), -1)
+        sizes, is_late = (
+            squared(flat / column_scales(flat)),
+            xp.arange(len(flat)) >= self.memory.kept,
         )
-        is_late = xp.arange(len(sizes))[:, None] >= kept
-        late, whole = (
-            x.reshape(weights.shape[1:])
-            for x in reduce_columns((is_late * sizes, sizes), seldom=True)
-        )
+        sums = reduce_columns((is_late[:, None] * sizes, sizes), seldom=True)
+        late, whole = (x.reshape(weights.shape[1:]) for x in sums)
         slack = 4 * MAX_FLOOR * self.eps if self.slack is None else self.slack
-        return xp.where(drift[:, None] * late > slack**2 * whole, xp.nan, total)
+        return squares[:, None] * late > slack**2 * whole
 
 
 class _Replay(NamedTuple):

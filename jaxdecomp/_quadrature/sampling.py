@@ -9,31 +9,26 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-import scipy.special
 from jax import Array
 
-from jaxdecomp._backend import constant, loop, mapped, repeat, when, xp
+from jaxdecomp._backend import mapped, repeat, when, xp
 from jaxdecomp._jax.rules import Moving
 from jaxdecomp._linalg.full import finite
-from jaxdecomp._linalg.orthonormal import orthonormalize
 from jaxdecomp._linalg.products import (
     column_squares,
     column_sums,
     everywhere,
     largest,
-    project_out,
     reduce_columns,
     squared,
     totals,
 )
-from jaxdecomp._linalg.random import random_signs
-from jaxdecomp._linalg.scaling import epsilon, power_of_two, reciprocal
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.validation import mixture_error, with_mixture
-from jaxdecomp._problems.base import Settings
 from jaxdecomp._quadrature.action import images
 from jaxdecomp._quadrature.dominant import Dominant
 from jaxdecomp._quadrature.heights import Family, Heights
+from jaxdecomp._quadrature.hutchinson import pooled, scaled_norm, shares_of
 from jaxdecomp._quadrature.nodes import Nodes, nodes_of
 from jaxdecomp._quadrature.recurrence import Recurrence, Run
 from jaxdecomp._quadrature.remainder import fitted, outposts
@@ -49,7 +44,6 @@ _SURELY_ZERO = 128
 _LOOSEST_SLOPE = 0.03
 # The bound on what lies beyond the nodes is this many times what it usually finds there.
 _BOUND_SLACK = 8
-_LINEAR_RANK = 16
 
 
 class Sampled(NamedTuple):
@@ -98,26 +92,6 @@ class Estimated(NamedTuple):
     status: Array
 
 
-def _norm(x: Array) -> Array:
-    unit = power_of_two(largest(xp.abs(x)))
-    return unit * xp.sqrt(totals(squared(x / unit))[0])
-
-
-def _pooled(means: Array, shares: Array) -> tuple[Array, Array]:
-    """The mean of the probes' Rayleigh quotients, and its standard error.
-
-    That is widened by Student's factor, so that two of them cover 95% with few probes too.
-    """
-    count, mean = len(means), xp.sum(shares * means)
-    factor = float(scipy.special.stdtrit(count - 1, 0.977) / 2 * (count / (count - 1)) ** 0.5)
-    return mean, factor * _norm(shares * (means - mean))
-
-
-def _shares(probes: Array) -> Array:
-    squares = column_squares(probes)
-    return squares * reciprocal(totals(squares)[0])
-
-
 def _means(
     nodes: Nodes, places: Array, inverse: Array, shares: Array, old: Means, *fit: Array
 ) -> Means:
@@ -137,7 +111,7 @@ def _means(
     spread, rounding, hidden, residual = totals(
         *(shares * x for x in (unit * xp.sqrt(variances), moved, unit * hidden, residuals))
     )
-    mean, sampling = _pooled(means, shares)
+    mean, sampling = pooled(means, shares)
     # The changes fall about geometrically, and the error is the sum of those to come.
     change = xp.where(old.size < 0, xp.inf, xp.abs(mean - old.mean))
     ratio = xp.fmax(xp.fmin(xp.where(xp.isfinite(old.change), change / old.change, 1), 0.8), 0.2)
@@ -158,7 +132,7 @@ def _deepened(
     While all have been zero at every node, it goes on to the `least_depth`.
     """
     recurrence, start, _, probes, noise, tol = sampled
-    shares, steps = _shares(probes), recurrence.memory.steps
+    shares, steps = shares_of(probes), recurrence.memory.steps
 
     def deepen(old: _State) -> _State:
         goal = xp.where(old.means.size[0] < 0, old.run.depth, _GROWTH * old.run.depth + 1)
@@ -210,7 +184,7 @@ def sample(
     probes = recurrence.unlocked(probes)
     exact, taken = totals(xp.where(dominant.taken, xp.abs(f(dominant.values)), 0), dominant.taken)
     start, rest = recurrence.begin(probes), len(probes) - taken.astype(tol.dtype)
-    lengths = xp.sqrt(rest * _shares(probes))
+    lengths = xp.sqrt(rest * shares_of(probes))
     mixed = recurrence.operator.matmul(with_mixture(xp.tile(start.vector, 2)[:, :4]))
     noise = xp.sqrt(column_squares(recurrence.unlocked(mixture_error(mixed))))[0]
     sampled = Sampled(
@@ -219,7 +193,7 @@ def sample(
     end = _deepened(sampled, f, f.alone, _SURELY_ZERO, needed)
     means = Means(*(x[0] for x in end.means))
     rounding = 2 * recurrence.eps * (rest * means.size + exact)
-    error = _norm(
+    error = scaled_norm(
         xp.stack([rest * means.sampling, rest * means.quadrature, dominant.bias, rounding])
     )
     status = first_fault(end.status, fault(~end.is_settled, Status.NOT_CONVERGED))
@@ -262,21 +236,3 @@ def linearised(
         return summed(f, values, weights) + (total if f.is_complex else total.real)
 
     return linear
-
-
-def linear_trace(a: Operator, settings: Settings, count: int) -> tuple[Array, Array]:
-    """The trace of any square A, and its error. Whatever the basis Q is, it has no bias:
-
-    tr A = tr Qᴴ A Q + E zᴴ P A P z, with P = I − Q Qᴴ
-    """
-    n, fixed = a.shape[0], constant(a)
-    signs = random_signs(settings.seed(9), (n, count + _LINEAR_RANK), a.dtype)
-    probes, basis = xp.split(signs, [count], axis=1)
-    basis = loop(2, lambda _, x: orthonormalize(fixed.matmul(x), settings.seed(4)), basis)
-    block = xp.hstack([basis, project_out(basis, probes)])
-    sums = column_sums(block.conj() * a.matmul(block))
-    exact, means = xp.split(sums / column_squares(block), [_LINEAR_RANK])
-    mean, error = _pooled(constant(means), shares := _shares(block[:, _LINEAR_RANK:]))
-    rest = n - _LINEAR_RANK
-    rounding = 2 * epsilon(a.dtype) * (xp.sum(xp.abs(exact)) + rest * xp.abs(mean))
-    return xp.sum(exact) + rest * xp.sum(shares * means), constant(rest * error + rounding)

@@ -14,7 +14,7 @@ import jax
 from jax import Array
 
 from jaxdecomp._backend import in_use, loop, repeat, set_rows, when, xp
-from jaxdecomp._linalg.general import invariant_basis, inverse, ranked_eig, untied
+from jaxdecomp._linalg.general import invariant_basis, ranked_eig, untied
 from jaxdecomp._linalg.orthonormal import reorthogonalize, until_smooth
 from jaxdecomp._linalg.products import (
     along_rows,
@@ -85,10 +85,8 @@ def _expanded(problem: General, seed: Array, krylov: _Krylov) -> _Krylov:
     column = along_rows(grown, image)
     projected = set_rows(set_rows(projected, filled, matmul(beta, coupling)), filled, column, 1)
     last = (xp.arange(len(basis)) == filled + xp.arange(width)[:, None]).astype(block.dtype)
-    start, remainder = (
-        xp.where(is_fresh, inner(last, beta), start),
-        image - from_rows(grown, column),
-    )
+    start = xp.where(is_fresh, inner(last, beta), start)
+    remainder = image - from_rows(grown, column)
     return _Krylov(basis, projected, remainder, last, filled + width, start, xp.bool_(False), past)
 
 
@@ -121,33 +119,24 @@ def _tested(
 ) -> tuple[_Ritz, Array]:
     """The Ritz pairs, and the state's `ratio`."""
     k, eps, index = problem.k, problem.working_eps, xp.arange(len(krylov.basis))
-    used = (index < krylov.filled) & (
-        (index != keep - 1) | ~everywhere(krylov.basis[keep - 1] == 0)
-    )
+    is_skipped = (index == keep - 1) & everywhere(krylov.basis[keep - 1] == 0)
+    used = (index < krylov.filled) & ~is_skipped
     values, vectors = ranked_eig(krylov.projected, used, problem.order)
     norm = xp.maximum(norm, xp.sqrt(largest(column_squares(krylov.projected))))
     is_value = index < totals(used)[0]
     # As for `eigh`, a shift must not loosen `tol`.
-    tolerances = problem.tolerances(
-        values, largest(xp.where(is_value, xp.abs(values - values[0]), 0))
-    )
+    width = largest(xp.where(is_value, xp.abs(values - values[0]), 0))
+    tolerances = problem.tolerances(values, width)
     widths = tolerances[:k] / 4 + 4 * FLOOR * eps * norm
     wanted = untied(krylov.projected, values[:k], vectors[:, :k], widths)[0]
     last = matmul(krylov.coupling, xp.hstack([wanted, vectors[:, k:]]))
-    ratios = residual_norms(krylov.remainder, last) / (
-        0.8 * tolerances + eps * norm + xp.finfo(eps.dtype).tiny
-    )
-
-    entering, leaving = matmul(inverse(vectors), krylov.start), matmul(krylov.coupling, vectors)
-    cycle = Cycle(
-        values, entering, leaving, inner(krylov.remainder, krylov.remainder).astype(values.dtype)
-    )
+    allowed = 0.8 * tolerances + eps * norm + xp.finfo(eps.dtype).tiny
+    ratios = residual_norms(krylov.remainder, last) / allowed
+    cycle = Cycle.of(values, vectors, krylov.start, krylov.coupling, krylov.remainder)
 
     def exclusion() -> tuple[Array, Array]:
-        # Right beside a value that has been found, another hides more easily, and matters less.
         margins = tolerances + MAX_FLOOR * eps * norm + xp.finfo(eps.dtype).tiny ** 0.25
-        radii = xp.minimum(margins / xp.sqrt(problem.settings.tol + eps), xp.abs(values) / 100)
-        points = edge(problem, values, margins[k - 1], xp.where(is_value & (ratios <= 1), radii, 0))
+        points = edge(problem, values, margins, is_value & (ratios <= 1))
         spread = (1 if problem.start is None else _NOISE) / len(krylov.remainder) ** 0.5
         return doubt(points, krylov.past, restarts, cycle, spread)
 

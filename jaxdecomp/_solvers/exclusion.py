@@ -17,7 +17,8 @@ import numpy as np
 from jax import Array
 
 from jaxdecomp._backend import loop, select, xp
-from jaxdecomp._linalg.products import largest, matmul, reduce_columns, squared
+from jaxdecomp._linalg.general import inverse
+from jaxdecomp._linalg.products import inner, largest, matmul, reduce_columns, squared
 from jaxdecomp._linalg.scaling import reciprocal
 from jaxdecomp._problems.general import General
 
@@ -34,12 +35,22 @@ class Cycle(NamedTuple):
     leaving: Array  # C Y
     gram: Array  # Rᴴ R
 
+    @classmethod
+    def of(
+        cls, values: Array, vectors: Array, start: Array, coupling: Array, rest: Array
+    ) -> "Cycle":
+        gram = inner(rest, rest).astype(values.dtype)
+        return cls(values, matmul(inverse(vectors), start), matmul(coupling, vectors), gram)
 
-def edge(problem: General, values: Array, margin: Array, radii: Array) -> Array:
-    """Points that beat the last wanted value by `margin`: a grid, and one by each Ritz value.
 
-    Those within the radius of a value move that far out.
+def edge(problem: General, values: Array, margins: Array, is_found: Array) -> Array:
+    """Points that beat the last wanted value by its margin: a grid, and one by each Ritz value.
+
+    Right beside a value that `is_found`, another hides more easily, and matters less. So points
+    there move further out.
     """
+    margin, tol = margins[problem.k - 1], problem.settings.tol + problem.working_eps
+    radii = xp.where(is_found, xp.minimum(margins / xp.sqrt(tol), xp.abs(values) / 100), 0)
     last, shares = values[problem.k - 1], np.linspace(-1, 1, _POINTS, dtype=margin.dtype)
     if problem.target.which == "magnitude":
         outward = xp.exp(1j * xp.append(np.pi * shares, xp.angle(values)))
