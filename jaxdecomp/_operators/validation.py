@@ -62,7 +62,7 @@ def _relative(part: Array, whole: Array) -> Array:
 
 def _harmonic_row(sums: Array) -> Array:
     """From the sums of the sizes of each row's images. A probe's entries are near 1 / √n."""
-    count, inverses = totals(sums > 0, reciprocal(sums))
+    count, inverses = totals(xp.sign(sums), reciprocal(sums))
     return count * reciprocal(inverses) * (len(sums) ** 0.5 / (0.6 * _PROBES))
 
 

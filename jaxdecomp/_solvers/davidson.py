@@ -37,6 +37,10 @@ _STALLED = 0.9
 _EXTRA_ITERATIONS = 12
 
 
+# What an earlier solver has seen: the rounding, and the width of the spectrum.
+Seen = tuple[Rounding, Array]
+
+
 class _State(NamedTuple):
     ritz: Ritz  # k pairs, and guards
     corrections: Array
@@ -84,14 +88,14 @@ def _probing(problem: Problem, found: Pairs, like: _Systems, seed: Array) -> _Sy
 
 
 def davidson(
-    problem: Problem, block: int, start: Array | None, grading: Rounding | None, may_miss: bool
+    problem: Problem, block: int, start: Array | None, seen: Seen | None, may_miss: bool
 ) -> Pairs:
     """If its start or preconditioner `may_miss` a value, it searches for one at the end."""
     problem, k, seed = problem.prepared(), problem.k, problem.settings.seed(5)
     n, real, max_iter = problem.lengths[0], problem.shift.dtype, problem.settings.max_iter
     columns = xp.arange(block, dtype=xp.int32)
     is_wanted = columns < k
-    grading = grading or problem.equilibrated(problem.flat_rounding(), problem.usable)
+    grading = seen[0] if seen else problem.equilibrated(problem.flat_rounding(), problem.usable)
 
     def iterate(state: _State) -> _State:
         kept, old, stream = state.ritz, state.best, fold(seed, state.iterations)
@@ -163,7 +167,9 @@ def davidson(
     sides = (vectors, *(xp.zeros((m, block), vectors.dtype) for m in problem.lengths[1:]))
     zeros = xp.zeros(k, real)
     none, infinite = xp.int32(0), xp.asarray(xp.inf, real)
-    width = xp.where(problem.has_mass, infinite, grading.norm)
+    width = xp.where(
+        problem.has_mass, infinite, xp.fmin(seen[1] if seen else infinite, grading.norm)
+    )
     blank = Pairs(zeros, sides, zeros, zeros, zeros[0], width, grading, xp.bool_(False), none, none)
     first = _State(
         Ritz(xp.full(block, infinite), sides, sides, vectors if problem.has_mass else None),

@@ -21,9 +21,9 @@ from jaxdecomp._linalg.scaling import epsilon, root
 from jaxdecomp._operators.base import Scaled
 from jaxdecomp._problems.base import Pairs, Problem
 from jaxdecomp._problems.singular import Singular
-from jaxdecomp._rounding import ONE_CHECK_FLOOR, Rounding
+from jaxdecomp._rounding import ONE_CHECK_FLOOR
 from jaxdecomp._solvers.chebyshev import filtered_lanczos
-from jaxdecomp._solvers.davidson import davidson
+from jaxdecomp._solvers.davidson import Seen, davidson
 from jaxdecomp._solvers.lanczos import Estimates, lanczos
 from jaxdecomp._solvers.plan import (
     Plan,
@@ -54,7 +54,9 @@ def solve(plan: Plan, problem: Problem) -> Pairs:
     return with_fallback(
         problem,
         tried,
-        lambda rest: _careful(plan, plan.fallback, rest, tried.vectors[0], tried.rounding),
+        lambda rest: _careful(
+            plan, plan.fallback, rest, tried.vectors[0], (tried.rounding, tried.width)
+        ),
     )
 
 
@@ -80,10 +82,10 @@ def _careful(
     route: Route | None,
     problem: Problem,
     start: Array | None,
-    rounding: Rounding | None = None,
+    seen: Seen | None = None,
 ) -> Pairs:
-    def run(point: tuple[Problem, Rounding | None]) -> Pairs:
-        problem, rounding = point
+    def run(point: tuple[Problem, Seen | None]) -> Pairs:
+        problem, seen = point
         if plan.double:
             problem = dataclasses.replace(problem, operator=problem.operator.recentred())
         if route == "dense":
@@ -93,17 +95,16 @@ def _careful(
         block = davidson_block(problem.k, problem.lengths[0], problem.storage, preconditioned)
         block = max(block, probe_count(problem))
         if not plan.double or problem.target.which == "smallest":
-            return davidson(problem, block, problem.start, rounding, may_miss)
+            return davidson(problem, block, problem.start, seen, may_miss)
         # Centring has spread an outlier's size over all rows, so the input's floor says too little.
         eps = xp.full_like(problem.shift, epsilon(problem.shift.dtype))
         finer = dataclasses.replace(problem, validation=problem.validation._replace(eps=eps))
-        found = davidson(
-            finer, block, problem.start, rounding and rounding._replace(unit=eps, eps=eps), may_miss
-        )
+        seen = seen and (seen[0]._replace(unit=eps, eps=eps), seen[1])
+        found = davidson(finer, block, problem.start, seen, may_miss)
         sizes = found.rounding.sizes(found.vectors)
         return found._replace(errors=found.errors + problem.errors(found.values, sizes))
 
-    point = dataclasses.replace(problem, start=start), rounding
+    point = dataclasses.replace(problem, start=start), seen
     is_function = route == "davidson" and problem.storage == "function"
     return in_double(run, point) if plan.double and not is_function else run(point)
 
