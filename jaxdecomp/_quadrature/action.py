@@ -69,7 +69,7 @@ def _judged(run: Run, f: Heights, family: Family, tol: Array, eps: Array) -> Act
     return Action(
         run,
         nodes,
-        nodes.status(f, f(nodes.values)),
+        nodes.status(f, fit.heights[..., 0]),
         reduce_columns(maxima=[excess.T])[0],
         (length * fit.unit)[:, 0],
         (rounding * reciprocal(length))[:, 0],

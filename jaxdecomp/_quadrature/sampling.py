@@ -156,7 +156,7 @@ def _deepened(
             (means.size + exact == 0) & (depth < least_depth) & (largest(xp.abs(nodes.last)) > 0)
         )
         is_settled = everywhere((means.quadrature <= allowed) & ~is_unseen)
-        return _State(run, nodes, nodes.status(f, f(nodes.values)), means, is_settled)
+        return _State(run, nodes, nodes.status(f, fit[0][..., 0]), means, is_settled)
 
     def is_open(state: _State) -> Array:
         is_first = state.means.size[0] < 0
@@ -216,8 +216,8 @@ def linearised(
     def family(x: Array) -> Array:
         return xp.stack(f.derived(moving, x), axis=-1)
 
-    run, nodes, status, means, _ = _deepened(sampled, f, family, 0, xp.bool_(True))
-    is_sound = (status == 0) & everywhere(means.quadrature <= _LOOSEST_SLOPE * means.size)
+    run, nodes, _, means, _ = _deepened(sampled, f, family, 0, xp.bool_(True))
+    is_sound = everywhere(means.quadrature <= _LOOSEST_SLOPE * means.size)
     values, weights = sampled.rule(nodes)
     weights *= (factor := xp.where(is_sound, 1, xp.nan).astype(weights.dtype))
     if not moving.arguments[0]:
