@@ -94,7 +94,9 @@ def test_the_back_ends_agree_in_values_and_signs(call):
     host, traced = call(a), jax.jit(call)(a)
     for ours, theirs in zip(host, traced, strict=True):
         np.testing.assert_allclose(ours[..., :4], theirs[..., :4], rtol=1e-5, atol=1e-4)
-    np.testing.assert_allclose(host.errors[:4], traced.errors[:4], rtol=0.5)
+    # Each holds its own residual, which may be anything within `tol`.
+    values = host[len(host) - 2][:4]
+    assert np.all(abs(host.errors - traced.errors)[:4] <= traced.errors[:4] / 2 + 1e-5 * values)
 
 
 def test_an_operator_with_no_batching_rule(backend):
