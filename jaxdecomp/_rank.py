@@ -10,7 +10,7 @@ import jax
 from jax import Array
 
 from jaxdecomp._backend import constant, when, xp
-from jaxdecomp._jax.rules import vanishing
+from jaxdecomp._jax.vanishing import vanishing
 from jaxdecomp._linalg.dense import direct_floor
 from jaxdecomp._linalg.full import full_eigh
 from jaxdecomp._linalg.products import column_dots, inner, project_out, real_diagonal

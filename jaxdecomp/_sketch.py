@@ -9,7 +9,8 @@ from jax import Array
 
 from jaxdecomp._backend import constant, loop, xp
 from jaxdecomp._failure import Info, make_info
-from jaxdecomp._jax.rules import Along, deferred, known_inverse, vanishing, with_tangent
+from jaxdecomp._jax.rules import Along, deferred, known_inverse, with_tangent
+from jaxdecomp._jax.vanishing import vanishing
 from jaxdecomp._linalg.orthonormal import orthonormalize
 from jaxdecomp._linalg.products import adjoint, inner, matmul, project_out
 from jaxdecomp._linalg.random import fill_block, fold

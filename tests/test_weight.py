@@ -1,5 +1,7 @@
 """What a call compiles. Counts do not depend on the machine's load, as times would."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -88,15 +90,16 @@ def test_an_eager_call_on_an_operator_compiles_only_its_product():
     np.testing.assert_allclose(values, field[:-4:-1], rtol=1e-5)
 
 
-@pytest.mark.parametrize("call", [lambda a: jd.eigh(a, 4), lambda a: jd.svd(a, 4), jd.eigh])
-def test_the_back_ends_agree_in_values_and_signs(call):
+@pytest.mark.parametrize(("solve", "k"), [(jd.eigh, 4), (jd.svd, 4), (jd.eigh, None)])
+def test_the_back_ends_agree_in_values_and_signs(solve, k):
+    call = functools.partial(solve, k=k)
     a = (TALL.T @ TALL)[:200, :200] + 0.01 * np.eye(200, dtype="f")
     host, traced = call(a), jax.jit(call)(a)
     for ours, theirs in zip(host, traced, strict=True):
         np.testing.assert_allclose(ours[..., :4], theirs[..., :4], rtol=1e-5, atol=1e-4)
-    # Each holds its own residual, which may be anything within `tol`.
-    values = host[len(host) - 2][:4]
-    assert np.all(abs(host.errors - traced.errors)[:4] <= traced.errors[:4] / 2 + 1e-5 * values)
+    # The matrix alone decides a bound, except that an iteration adds its own residual.
+    ours, theirs = ((x.errors - (x.info.residuals if k else 0))[:4] for x in (host, traced))
+    np.testing.assert_allclose(ours, theirs, rtol=1e-3)
 
 
 def test_an_operator_with_no_batching_rule(backend):

@@ -17,8 +17,9 @@ from jaxdecomp._api.options import (
 )
 from jaxdecomp._failure import ConvergenceError, enforce, make_info
 from jaxdecomp._jax.dispatch import dispatched
-from jaxdecomp._jax.rules import deferred, vanishing
+from jaxdecomp._jax.rules import deferred
 from jaxdecomp._jax.transforms import over_batch
+from jaxdecomp._jax.vanishing import vanishing
 from jaxdecomp._linalg.general import refuse_tpu
 from jaxdecomp._linalg.products import column_norms, inner, matmul
 from jaxdecomp._operators.base import Operator

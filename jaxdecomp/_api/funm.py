@@ -14,8 +14,8 @@ from jaxdecomp._jax.dispatch import dispatched
 from jaxdecomp._jax.program import Program
 from jaxdecomp._jax.rules import deferred
 from jaxdecomp._jax.transforms import over_batch
-from jaxdecomp._linalg.products import column_lengths, everywhere, largest
-from jaxdecomp._linalg.scaling import column_scales
+from jaxdecomp._linalg.products import everywhere, largest
+from jaxdecomp._linalg.scaling import scaled_lengths
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.vectors import Form, as_vectors
 from jaxdecomp._operators.views import widened
@@ -141,17 +141,12 @@ def _status(problem: Hermitian, f: Heights, values: Array, length: Array, *fault
     return first_fault(problem.validation.status, matters, *faults)
 
 
-def _lengths(block: Array) -> Array:
-    unit = column_scales(block)
-    return unit.real * column_lengths(block / unit)
-
-
 def _by_spectrum(problem: Hermitian, f: Heights, block: Array) -> tuple[Array, Array]:
     whole = Spectrum(problem.source, f, problem.settings)
     value = whole.times(block)
     if not block.size:
         return value, first_fault(problem.validation.status, whole.status)
-    image, given = map(_lengths, constant((value, block)))
+    image, given = map(scaled_lengths, constant((value, block)))
     length = xp.min(xp.where(given > 0, image / given, xp.inf))
     overflow = fault(~xp.all(xp.isfinite(value)), Status.OVERFLOW)
     return value, _status(problem, whole.f, whole.values, length, whole.status, overflow)

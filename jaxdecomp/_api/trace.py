@@ -12,8 +12,9 @@ from jaxdecomp._api.options import check_count, make_settings, square_operator
 from jaxdecomp._backend import constant, when, xp
 from jaxdecomp._failure import brief
 from jaxdecomp._jax.dispatch import dispatched
+from jaxdecomp._jax.moving import Moving
 from jaxdecomp._jax.program import Program
-from jaxdecomp._jax.rules import Moving, deferred
+from jaxdecomp._jax.rules import deferred
 from jaxdecomp._jax.transforms import over_batch
 from jaxdecomp._linalg.determinant import log_determinant, skew_effect
 from jaxdecomp._linalg.products import largest, totals
@@ -171,9 +172,8 @@ def _exact(is_log: bool, a: Operator, f: Heights, settings: Settings) -> tuple[E
         whole = Spectrum(a, f, settings)
         return Estimate(whole.trace, whole.error), whole.status
     value, error = log_determinant(a.entries())
-    return Estimate(value + a.shape[0] * xp.log(f.scale), error), fault(
-        ~xp.isfinite(value), Status.OUT_OF_DOMAIN
-    )
+    status = fault(~xp.isfinite(value), Status.OUT_OF_DOMAIN)
+    return Estimate(value + a.shape[0] * xp.log(f.scale), error), status
 
 
 def _skew(problem: Hermitian, f: Heights, rule: tuple[Array, Array], error: Array) -> Array:

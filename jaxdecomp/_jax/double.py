@@ -8,9 +8,10 @@ import jax
 from jax import Array
 
 from jaxdecomp._backend import on_host
+from jaxdecomp._jax.moving import Moving
 from jaxdecomp._jax.platform import platform
 from jaxdecomp._jax.program import is_program
-from jaxdecomp._jax.rules import Along, Moving, deferred, with_tangent
+from jaxdecomp._jax.rules import Along, deferred, with_tangent
 
 
 def _floats(tree: Any) -> list[Any]:

@@ -32,9 +32,8 @@ def log_determinant(matrix: Array) -> tuple[Array, Array]:
     cancelled = eps * (xp.sqrt(xp.diagonal(fixed).real) / pivots) ** 2
     error = xp.sum(cancelled) + 2 * eps * xp.sum(xp.abs(xp.log(pivots)))
     is_definite = xp.max(cancelled) < 0.5
-    return _from_factor(matrix, factor) * xp.where(is_definite, 1, xp.nan).astype(
-        error.dtype
-    ), error
+    one_or_nan = xp.where(is_definite, 1, xp.nan).astype(error.dtype)
+    return _from_factor(matrix, factor) * one_or_nan, error
 
 
 def skew_effect(matrix: Array) -> Array:

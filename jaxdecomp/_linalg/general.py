@@ -35,6 +35,14 @@ def refuse_tpu() -> None:
         )
 
 
+def _reflection(rows: Array, like: Array) -> Callable[[Array], Array]:
+    """A Householder reflection that mixes all the marked `rows`, and no others."""
+    normal = random_block(xp.uint32(1), (len(like), 1), like.real.dtype)
+    normal = xp.where(rows[:, None], normal + xp.sign(normal) / len(like) ** 0.5, 0)
+    normal *= reciprocal(column_lengths(normal))
+    return lambda block: block - 2 * normal * matmul(normal.T.astype(block.dtype), block)
+
+
 def full_eig(matrix: Array, left: bool = False, mixed: Array | None = None) -> list[Array]:
     """The values, the left vectors if asked for, and the right ones. All vectors have length 1.
 
@@ -43,27 +51,13 @@ def full_eig(matrix: Array, left: bool = False, mixed: Array | None = None) -> l
     """
     refuse_tpu()
 
-    normal = random_block(xp.uint32(1), (len(matrix), 1), matrix.real.dtype)
-    if mixed is not None:
-        normal = xp.where(mixed[:, None], normal + xp.sign(normal) / len(matrix) ** 0.5, 0)
-        normal *= reciprocal(column_lengths(normal))
-
-    def reflected(block: Array) -> Array:
-        return (
-            block
-            if mixed is None
-            else block - 2 * normal * matmul(normal.T.astype(block.dtype), block)
-        )
-
-    matrix, call = (
-        finite(reflected(reflected(matrix).T).T),
-        partial(lax.linalg.eig, compute_left_eigenvectors=left),
-    )
+    reflected = (lambda block: block) if mixed is None else _reflection(mixed, matrix)
+    matrix = finite(reflected(reflected(matrix).T).T)
     if on_host():  # NumPy has no left vectors
         found = scipy.linalg.eig(matrix, left=left, check_finite=False)
         values, *vectors = (x.astype(np.promote_types(matrix.dtype, np.complex64)) for x in found)
     else:
-        cost = 25 * len(matrix) ** 3
+        call, cost = partial(lax.linalg.eig, compute_left_eigenvectors=left), 25 * len(matrix) ** 3
         values, *vectors = on_whole_batch(lambda stack: library_call(call, stack, cost))(matrix)
     return [values, *map(reflected, vectors)]
 
@@ -78,9 +72,8 @@ def untied(matrix: Array, values: Array, vectors: Array, widths: Array) -> tuple
 
     def orthonormal() -> tuple[Array, Array]:
         def one_pass(_: Array, block: Array) -> Array:
-            gram = xp.where(tied, inner(block, block), 0) + 4 * len(values) * epsilon(
-                block.dtype
-            ) * identity.astype(block.dtype)
+            ridge = 4 * len(values) * epsilon(block.dtype) * identity.astype(block.dtype)
+            gram = xp.where(tied, inner(block, block), 0) + ridge
             block = matmul(block, inverse_cholesky(gram))
             return block * reciprocal(column_lengths(block))
 

@@ -4,7 +4,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxdecomp._backend import constant, xp
-from jaxdecomp._linalg.products import reduce_columns
+from jaxdecomp._linalg.products import column_lengths, reduce_columns
 
 
 def epsilon(dtype: DTypeLike) -> float:
@@ -23,6 +23,12 @@ def power_of_two(size: Array) -> Array:
 def column_scales(block: Array) -> Array:
     """For each column, a power of two that takes its squares into range."""
     return power_of_two(reduce_columns(maxima=[xp.abs(block)])[0]).astype(block.dtype)
+
+
+def scaled_lengths(block: Array) -> Array:
+    """`column_lengths`, where the squares might leave the range."""
+    unit = column_scales(block)
+    return unit.real * column_lengths(block / unit)
 
 
 def reciprocal(x: Array, where: ArrayLike | None = None) -> Array:

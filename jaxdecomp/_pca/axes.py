@@ -9,7 +9,7 @@ from jax.tree_util import Partial
 
 from jaxdecomp._backend import constant, when, xp
 from jaxdecomp._failure import Info, rescaled
-from jaxdecomp._jax.rules import vanishing
+from jaxdecomp._jax.vanishing import vanishing
 from jaxdecomp._linalg.products import adjoint, inner, matmul, real_diagonal, squared
 from jaxdecomp._linalg.scaling import epsilon, power_of_two, reciprocal, root
 from jaxdecomp._pca.data import length, share_and_spare

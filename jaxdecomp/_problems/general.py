@@ -69,6 +69,10 @@ class General(Problem):
         """Of a product, which in double precision is finer than the input's."""
         return self.flat_rounding().eps * (epsilon(self.shift.dtype) / self.validation.eps)
 
+    def allowed(self, values: Array, norm: Array) -> Array:
+        """The residual at which a pair counts as converged: `tol`, and a product's rounding."""
+        return self.tolerances(values, norm) + MAX_FLOOR * self.working_eps * norm
+
     def images(self, vectors: Sides) -> Sides:
         return (widened(self.operator, vectors[0].dtype).matmul(vectors[0]),)
 

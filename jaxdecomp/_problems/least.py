@@ -6,7 +6,7 @@ from jax import Array, lax
 
 from jaxdecomp._backend import xp
 from jaxdecomp._jax.pytree import pytree
-from jaxdecomp._jax.rules import curved, vanishing
+from jaxdecomp._jax.vanishing import curved, vanishing
 from jaxdecomp._linalg.products import largest, matmul, project_out
 from jaxdecomp._linalg.random import random_block
 from jaxdecomp._linalg.scaling import epsilon, reciprocal

@@ -17,6 +17,7 @@ from jaxdecomp._linalg.conjugate_residual import conjugate_residual
 from jaxdecomp._linalg.full import inverse_cholesky
 from jaxdecomp._linalg.products import (
     column_lengths,
+    column_squares,
     inner,
     largest,
     matmul,
@@ -126,7 +127,7 @@ class Pencil(Hermitian):
         return rounding.seeing(values * reciprocal(lengths**2), units)
 
     def squared_lengths(self, vectors: Array) -> Array:
-        return column_lengths(vectors) ** 2
+        return column_squares(vectors)
 
     def residuals(self, pairs: Pairs) -> Array:
         ritz = self.ritz(pairs.values, pairs.vectors)

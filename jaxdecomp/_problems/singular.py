@@ -10,7 +10,8 @@ from jaxdecomp._backend import (
     xp,
 )
 from jaxdecomp._jax.pytree import pytree
-from jaxdecomp._jax.rules import Along, latent, with_tangent
+from jaxdecomp._jax.rules import Along, with_tangent
+from jaxdecomp._jax.vanishing import latent
 from jaxdecomp._linalg.dense import Decomposition, dense_svd
 from jaxdecomp._linalg.diagonal import inverted, scaled
 from jaxdecomp._linalg.orthonormal import orthonormalize

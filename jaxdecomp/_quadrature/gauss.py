@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdecomp._backend import constant, on_host, xp
-from jaxdecomp._jax.rules import curved, vanishing
+from jaxdecomp._jax.vanishing import curved, vanishing
 from jaxdecomp._linalg.diagonal import turned
 from jaxdecomp._linalg.products import inner, matmul
 from jaxdecomp._linalg.scaling import epsilon, reciprocal

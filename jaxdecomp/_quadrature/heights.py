@@ -9,9 +9,9 @@ from jax import Array
 
 from jaxdecomp._backend import on_host, using_numpy, xp
 from jaxdecomp._jax.manual import varying_axes
+from jaxdecomp._jax.moving import Moving
 from jaxdecomp._jax.program import Program, trace
 from jaxdecomp._jax.pytree import pytree
-from jaxdecomp._jax.rules import Moving
 from jaxdecomp._jax.transforms import own_settings
 from jaxdecomp._linalg.full import finite
 from jaxdecomp._linalg.random import random_block

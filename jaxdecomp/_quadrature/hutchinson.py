@@ -8,13 +8,11 @@ from jaxdecomp._linalg.orthonormal import orthonormalize
 from jaxdecomp._linalg.products import (
     column_squares,
     column_sums,
-    largest,
     project_out,
-    squared,
     totals,
 )
 from jaxdecomp._linalg.random import random_signs
-from jaxdecomp._linalg.scaling import epsilon, power_of_two, reciprocal
+from jaxdecomp._linalg.scaling import epsilon, reciprocal, scaled_lengths
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._problems.base import Settings
 
@@ -23,8 +21,7 @@ _LINEAR_RANK = 16
 
 
 def scaled_norm(x: Array) -> Array:
-    unit = power_of_two(largest(xp.abs(x)))
-    return unit * xp.sqrt(totals(squared(x / unit))[0])
+    return scaled_lengths(x[:, None])[0]
 
 
 def pooled(means: Array, shares: Array) -> tuple[Array, Array]:

@@ -7,8 +7,9 @@ from jax import Array
 
 from jaxdecomp._backend import branch, constant, on_host
 from jaxdecomp._failure import ConvergenceError, refuse_bad_input, worst_status
-from jaxdecomp._jax.rules import Moving, first_order, second_order
+from jaxdecomp._jax.moving import Moving
 from jaxdecomp._jax.transforms import is_traced
+from jaxdecomp._jax.vanishing import first_order, second_order
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._problems.base import Settings, Target
 from jaxdecomp._problems.hermitian import Hermitian

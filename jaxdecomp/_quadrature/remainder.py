@@ -63,7 +63,10 @@ def with_inside(points: Points, nodes: Nodes, depth: Array) -> Points:
 
 
 class Fit(NamedTuple):
-    """The last axis of the first four is that of the functions. The next three are over `unit`."""
+    """Each function's interpolant at the nodes, with the functions along the last axis.
+
+    `heights`, `moved` and `remainders` are in multiples of `unit`.
+    """
 
     heights: Array  # at the nodes
     unit: Array  # (columns, functions)

@@ -12,9 +12,10 @@ from typing import NamedTuple
 from jax import Array
 
 from jaxdecomp._backend import mapped, repeat, when, xp
-from jaxdecomp._jax.rules import Moving
+from jaxdecomp._jax.moving import Moving
 from jaxdecomp._linalg.full import finite
 from jaxdecomp._linalg.products import (
+    column_lengths,
     column_squares,
     column_sums,
     everywhere,
@@ -186,7 +187,7 @@ def sample(
     start, rest = recurrence.begin(probes), len(probes) - taken.astype(tol.dtype)
     lengths = xp.sqrt(rest * shares_of(probes))
     mixed = recurrence.operator.matmul(with_mixture(xp.tile(start.vector, 2)[:, :4]))
-    noise = xp.sqrt(column_squares(recurrence.unlocked(mixture_error(mixed))))[0]
+    noise = column_lengths(recurrence.unlocked(mixture_error(mixed)))[0]
     sampled = Sampled(
         recurrence, start._replace(lengths=lengths), dominant, start.vector * lengths, noise, tol
     )

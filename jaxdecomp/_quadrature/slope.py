@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdecomp._backend import get_rows, loop
-from jaxdecomp._jax.rules import Moving
+from jaxdecomp._jax.moving import Moving
 from jaxdecomp._linalg.products import totals
 from jaxdecomp._quadrature.action import Action, converge
 from jaxdecomp._quadrature.heights import Heights

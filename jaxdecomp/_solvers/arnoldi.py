@@ -199,7 +199,7 @@ def arnoldi(problem: General, sizes: Sizes, max_restarts: int) -> Found:
     both = in_parts(partial(from_rows, rows), rows.dtype, xp.hstack([wanted, span]))
 
     # Copies that fill the block may have more, which would displace the last value.
-    allowed = problem.tolerances(values[:k], norm) + MAX_FLOOR * problem.working_eps * norm
+    allowed = problem.allowed(values[:k], norm)
     is_copy = xp.abs(values[:keep, None] - values[:k]) <= 2 * allowed
     is_whole = (block >= k) | everywhere(is_copy[k - 1] | (xp.sum(is_copy, axis=0) < block))
     converged, matvecs = (end.ratio <= 1) & is_whole, end.total_steps * block

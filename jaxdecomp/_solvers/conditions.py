@@ -26,7 +26,7 @@ from jaxdecomp._linalg.scaling import reciprocal
 from jaxdecomp._operators.views import widened
 from jaxdecomp._problems.base import Pairs
 from jaxdecomp._problems.general import ILL_CONDITIONED, General, value_errors
-from jaxdecomp._rounding import CROWDED, MAX_FLOOR, is_steep
+from jaxdecomp._rounding import CROWDED, is_steep
 
 # A left vector will do once its residual is within the first share of its value's distance from the
 # dropped ones, and the second of what it was.
@@ -73,7 +73,7 @@ def conditioned(problem: General, right: Found, transposed: Found | None) -> Pai
     noise = random_block(problem.settings.seed(7), (len(basis), k), basis.dtype) * len(basis) ** 0.5
     images, terms = xp.split(a.matmul(xp.hstack([vectors, vectors * noise])), 2, axis=1)
     residuals = column_lengths(images - vectors * values)
-    allowed = problem.tolerances(values, norm) + MAX_FLOOR * problem.working_eps * norm
+    allowed = problem.allowed(values, norm)
     met = right.converged & everywhere(residuals <= allowed)
     if transposed is None:
         left, solved, steps = _by_solve(problem, right, allowed, met)

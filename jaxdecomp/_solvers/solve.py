@@ -156,7 +156,6 @@ def _fast_path(plan: Plan, problem: Problem, start: Array | None) -> Pairs:
     else:
         sizes = lanczos_sizes(k, n, problem.storage, plan.block, plan.filtered)
         assert sizes is not None
-        # By then, the fallback would have taken about as long.
         patience = restarts_before_dense(n) if plan.fallback == "dense" else 60
         restarts = problem.settings.max_iter
         restarts = xp.minimum(restarts, patience) if plan.fallback else restarts

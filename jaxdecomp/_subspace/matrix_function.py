@@ -18,7 +18,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdecomp._backend import constant, on_host, stored, xp
-from jaxdecomp._jax.rules import Along, second_order, unchanged, vanishing, with_tangent
+from jaxdecomp._jax.rules import Along, unchanged, with_tangent
+from jaxdecomp._jax.vanishing import second_order, vanishing
 from jaxdecomp._linalg.diagonal import scaled
 from jaxdecomp._linalg.products import (
     adjoint,

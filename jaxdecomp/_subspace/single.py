@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdecomp._backend import batch_max
-from jaxdecomp._jax.rules import Along, latent, unchanged, vanishing, vanishing_times, with_tangent
+from jaxdecomp._jax.rules import Along, unchanged, with_tangent
+from jaxdecomp._jax.vanishing import latent, vanishing, vanishing_times
 from jaxdecomp._linalg.diagonal import turned
 from jaxdecomp._linalg.products import (
     adjoint,
