@@ -34,8 +34,8 @@ _REFUSALS = {
         "leave rmatvec out to have it derived"
     ),
     Status.NOT_DEFINITE: (
-        "has a b that is not Hermitian (symmetric) positive definite; if b is singular, add a "
-        "small multiple of the identity, or drop the unknowns that have no mass"
+        "has a b that is not Hermitian (symmetric) positive definite; if b is singular, give "
+        "sigma, and if it is indefinite, use eig"
     ),
     Status.OUT_OF_DOMAIN: (
         "has an eigenvalue at which f is NaN or Inf; for a logarithm or an inverse root it must "
@@ -142,7 +142,7 @@ def refuse_bad_input(tree: Tree, status: Array, strict: bool | Array = False) ->
     return tree
 
 
-def enforce(result: Any, strict: bool | Array) -> Any:
+def enforce(result: Any, strict: bool | Array, advice: str = "") -> Any:
     """Apply the whole policy."""
     if not is_traced((result, strict)) and not worst_status(result.info.status)[0]:
         return result
@@ -156,7 +156,7 @@ def enforce(result: Any, strict: bool | Array) -> Any:
             f"{float(jnp.max(result.info.residuals)):.2e} after "
             f"{int(jnp.max(result.info.matvecs))} products. Raise max_iter, loosen tol, use "
             'method="dense" on an array, or pass strict=False to take the best effort, '
-            "which this error holds as .result",
+            f"which this error holds as .result{advice}",
             result,
         )
     return result

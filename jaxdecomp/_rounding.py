@@ -113,6 +113,11 @@ class Rounding(NamedTuple):
             self.unit.dtype
         )
 
+    @property
+    def rows(self) -> Array:
+        """(n, 1), the part of ‖A‖ that each row of a square matrix holds."""
+        return self.level * self.weights[0] ** 2
+
     def _spans(self, vectors: Sides) -> list[Array]:
         pairs = zip(self.weights, vectors, strict=True)
         return [column_lengths(w * x) for w, x in pairs]

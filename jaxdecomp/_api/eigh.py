@@ -1,38 +1,37 @@
 """Eigenpairs of Hermitian matrices and operators."""
 
 import dataclasses
-from typing import Any, get_args
+from typing import Any
 
-import jax
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxdecomp._api.options import (
-    check_choice,
-    check_k,
+    advice_for,
+    as_inverse,
     check_method,
+    checked_sigma,
     is_warm,
     make_settings,
     start_from_columns,
+    target_for,
+    with_structure,
 )
 from jaxdecomp._backend import constant, xp
 from jaxdecomp._failure import enforce
 from jaxdecomp._jax.dispatch import dispatched
 from jaxdecomp._jax.transforms import over_batch
-from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.congruent import congruent
 from jaxdecomp._operators.convert import as_operator
-from jaxdecomp._operators.function import operator as function_operator
 from jaxdecomp._operators.outline import Outline
 from jaxdecomp._pipeline import decompose, reads_entries
 from jaxdecomp._problems.base import Settings, Target, Which
 from jaxdecomp._problems.hermitian import Hermitian
 from jaxdecomp._problems.pencil import Pencil
 from jaxdecomp._results import EighResult, SVDResult
-from jaxdecomp._solvers.plan import Plan, choose
+from jaxdecomp._solvers.plan import Plan, choose, choose_near, factors_for
 
-Operators = tuple[Any, ...]  # A, B and the preconditioner; the last two may be None
+Operators = tuple[Any, ...]  # A, B, and the preconditioner or the solve; the last two may be None
 
 
 def eigh(
@@ -40,8 +39,10 @@ def eigh(
     k: int | None = None,
     *,
     b: Any = None,
+    sigma: ArrayLike | None = None,
+    solve: Any = None,
     preconditioner: Any = None,
-    which: Which = "largest",
+    which: Which | None = None,
     method: str = "auto",
     tol: ArrayLike | None = None,
     max_iter: ArrayLike | None = None,
@@ -49,17 +50,22 @@ def eigh(
     init: Any = None,
     strict: bool | Array = True,
 ) -> EighResult:
-    """The k extreme eigenpairs of a Hermitian matrix, with repeated values in full.
+    """k eigenpairs of a Hermitian matrix, at one end or near a shift, with all their copies.
 
     Args:
         a: an array or sparse matrix of shape `(..., n, n)`, or an `Operator`. A matrix within 1%
             of Hermitian stands for its Hermitian part.
         k: how many pairs, from 1 to n. `None` means all.
         b: solve A v = λ B v, with Vᴴ B V = I. It is positive definite, and anything that `a` may
-            be. Either may lack the other's batch axes.
+            be. Either may lack the other's batch axes. With `sigma` it may be singular.
+        sigma: find the k values nearest this real number, the nearest first, by a factorisation of
+            A − σB. It may be traced, and may be exactly an eigenvalue.
+        solve: (A − σB)⁻¹, in place of that factorisation, in any form that a preconditioner may
+            have. An operator needs it.
         preconditioner: an approximate A⁻¹, to reach the smallest values sooner: a matrix, an
             `Operator` or a function of one vector. It changes the time, never the answer.
-        which: `"largest"` (descending), `"smallest"` (ascending) or `"magnitude"`.
+        which: without `sigma`: `"largest"` (the default, descending), `"smallest"` (ascending) or
+            `"magnitude"`.
         method: `"auto"`, `"lanczos"` or `"dense"`.
         tol: the residual to reach, relative to each value. By default 1e-5 in single and 1e-10
             in double precision.
@@ -82,53 +88,48 @@ def eigh(
     ([-10.0, 8.0], (4, 2))
     >>> jd.eigh(a, 1, b=2 * jnp.eye(4)).eigenvalues.round().tolist()
     [4.0]
+    >>> jd.eigh(a, 2, sigma=5).eigenvalues.tolist()
+    [4.0, 8.0]
     """
     operator, mass = as_operator(a), None if b is None else as_operator(b)
     if operator.shape[0] != operator.shape[1]:
         raise ValueError(f"eigh needs a square matrix, but got {operator.shape}; use svd")
-    check_choice("which", which, get_args(Which))
+    target = target_for(k, which, sigma, operator.shape, "largest")
     check_method(method, hermitian=True)
     if isinstance(init, SVDResult):
         raise TypeError("init must be a result of eigh, or its eigenvectors")
+    if (preconditioner if sigma is not None else solve) is not None:
+        raise ValueError("solve goes with sigma, and preconditioner without it")
+    name, given = ("preconditioner", preconditioner) if sigma is None else ("solve", solve)
     outline = Outline.of(operator).joined(mass, "b")
-    inverse = _as_preconditioner(preconditioner, _with_structure(operator, mass), outline.dtype)
-    outline = outline.fitting(inverse, "preconditioner")
+    inverse = as_inverse(given, name, with_structure(operator, mass), outline.dtype)
+    outline = outline.fitting(inverse, name)
     start = init.eigenvectors if isinstance(init, EighResult) else init
-    target = Target(check_k(k, operator.shape), which)
     settings = make_settings(operator, tol, max_iter, key, outline.dtype)
-    kind, warm = Hermitian if mass is None else Pencil, is_warm(init, max_iter, strict)
-    plan = choose(kind, outline, target, method, warm=warm, preconditioned=inverse is not None)
+    if sigma is None:
+        plan = choose(
+            Hermitian if mass is None else Pencil,
+            outline,
+            target,
+            method,
+            warm=is_warm(init, max_iter, strict),
+            preconditioned=inverse is not None,
+            is_sparse=operator.storage == (mass or operator).storage == "sparse",
+        )
+    else:
+        sigma = checked_sigma(sigma, operator, outline.dtype, is_real=True)
+        factors = factors_for(operator, mass, inverse)
+        plan = choose_near(outline, target.k, method, factors, mass is not None)
     found = _eigh(
-        (operator, mass, inverse), start, settings, target=target, outline=outline, plan=plan
+        (operator, mass, inverse), sigma, start, settings, target=target, outline=outline, plan=plan
     )
-    return enforce(found, strict)
-
-
-def _with_structure(operator: Operator, mass: Operator | None) -> Operator:
-    """The one that says what a vector looks like."""
-    return mass if mass and mass.storage == "function" != operator.storage else operator
-
-
-def _as_preconditioner(given: Any, model: Operator, dtype: np.dtype) -> Operator | None:
-    if given is None:
-        return None
-    if callable(given):
-        column = jax.ShapeDtypeStruct((model.shape[1], 1), dtype)
-        like = jax.eval_shape(
-            lambda x: jax.tree.map(lambda x: x[..., 0], model.unflatten(x, 1)), column
-        )
-        given = function_operator(given, like)
-    inverse = as_operator(given)
-    if inverse.dtype.kind == "c" != dtype.kind:
-        raise TypeError(
-            "the preconditioner is complex, so the matrix must have a complex dtype too"
-        )
-    return inverse
+    return enforce(found, strict, "" if sigma is None else advice_for(sigma, mass))
 
 
 @dispatched
 def _eigh(
     operators: Operators,
+    sigma: Array | None,
     columns: Any,
     settings: Settings,
     *,
@@ -139,19 +140,23 @@ def _eigh(
     def member(batched: Operators, start: Array | None) -> EighResult:
         a, b, inverse = (own or shared for own, shared in zip(batched, operators, strict=True))
         inverse, by_entries = constant(inverse), reads_entries(outline, plan, hermitian=True)
+        preconditioner = inverse if sigma is None else None
         problem: Hermitian
         if b is not None:
+            factored = plan.first not in ("davidson", "inverse")
             problem = Pencil.of(
-                (a, b, inverse), target, settings, start, by_entries, plan.first != "davidson"
+                (a, b, preconditioner), target, settings, start, by_entries, factored
             )
         else:
-            problem = Hermitian.pose(a, target, settings, start, by_entries)
-            if inverse is not None:
+            problem = Hermitian.pose(a, target, settings, start, by_entries, shifts=sigma is None)
+            if preconditioner is not None:
                 inverse = congruent(inverse, xp.ones(a.shape[0], settings.tol.dtype), a.dtype)
                 problem = dataclasses.replace(problem, preconditioner=inverse.prepared(False))
+        if sigma is not None:
+            problem = problem.near(constant(sigma), inverse)
         return EighResult.of(*decompose(problem, plan), model, start)
 
-    model = _with_structure(*operators[:2])
+    model = with_structure(*operators[:2])
     start = start_from_columns(model, columns, target.k, outline)
     batched = tuple(x if x and x.batch_shape else None for x in operators)
     return over_batch(member, outline.batch_shape)(batched, start)

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import numpy as np
@@ -10,12 +10,14 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxdecomp._backend import constant, xp
+from jaxdecomp._failure import brief
 from jaxdecomp._jax.transforms import is_traced, place_of
 from jaxdecomp._linalg.scaling import power_of_two, reciprocal
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.convert import as_operator
+from jaxdecomp._operators.function import operator as function_operator
 from jaxdecomp._operators.outline import Outline
-from jaxdecomp._problems.base import Settings
+from jaxdecomp._problems.base import Settings, Target, Which
 from jaxdecomp._rounding import default_tol
 from jaxdecomp._solvers.plan import Plan
 
@@ -55,6 +57,60 @@ def _is_scalar(value: Any, kind: type, in_range: Any) -> bool:
     dtype = value.dtype if hasattr(value, "dtype") else np.asarray(value).dtype
     right_kind = xp.issubdtype(dtype, kind) or xp.issubdtype(dtype, xp.integer)
     return right_kind and (is_traced(value) or bool(in_range(jax.device_get(value))))
+
+
+def checked_sigma(sigma: Any, operator: Operator, dtype: DTypeLike, is_real: bool) -> Array:
+    """The shift as a scalar in the precision of `dtype`."""
+    value = sigma if isinstance(sigma, Array) else np.asarray(sigma)
+    kinds = (xp.integer, xp.floating if is_real else xp.inexact)
+    if value.ndim or not any(xp.issubdtype(value.dtype, kind) for kind in kinds):
+        raise ValueError(
+            f"sigma must be one {'real ' * is_real}number, but got {brief(value)}; "
+            "for several shifts, use jax.vmap"
+        )
+    real = np.finfo(dtype).dtype
+    if not isinstance(value, Array) and not abs(value) <= np.finfo(real).max:
+        raise ValueError(f"sigma must be finite in {real}, but got {sigma}")
+    wanted = np.promote_types(real, np.complex64) if value.dtype.kind == "c" else real
+    return place_of(operator)(value, wanted)
+
+
+def target_for(k: Any, which: Any, sigma: Any, shape: tuple[int, ...], default: Which) -> Target:
+    if sigma is not None and which is not None:
+        raise ValueError("sigma asks for the values nearest to it, so which cannot go with it")
+    which = default if which is None else which
+    check_choice("which", which, get_args(Which))
+    return Target(check_k(k, shape), which if sigma is None else "nearest")
+
+
+def advice_for(sigma: Array | None, mass: Operator | None) -> str:
+    """What else may be to blame if A v = λ B v does not converge."""
+    if mass is None:
+        return ""
+    if sigma is None:
+        return ". If b is singular, give sigma"
+    return ". If b is singular, there may be fewer than k finite values"
+
+
+def with_structure(operator: Operator, mass: Operator | None) -> Operator:
+    """The one that says what a vector looks like."""
+    return mass if mass and mass.storage == "function" != operator.storage else operator
+
+
+def as_inverse(given: Any, name: str, model: Operator, dtype: np.dtype) -> Operator | None:
+    """A matrix, an operator, or a function of one of the `model`'s vectors."""
+    if given is None:
+        return None
+    if callable(given):
+        column = jax.ShapeDtypeStruct((model.shape[1], 1), dtype)
+        like = jax.eval_shape(
+            lambda x: jax.tree.map(lambda x: x[..., 0], model.unflatten(x, 1)), column
+        )
+        given = function_operator(given, like)
+    inverse = as_operator(given)
+    if inverse.dtype.kind == "c" != dtype.kind:
+        raise TypeError(f"the {name} is complex, so the matrix must have a complex dtype too")
+    return inverse
 
 
 def _key_words(key: Array | None) -> Any:

@@ -99,7 +99,8 @@ def svd(
     rows, warm = _start_rows(init), is_warm(init, max_iter, strict)
 
     def plan_for(k: int) -> Plan:
-        return choose(_PROBLEMS[which], operator, Target(k, which), method, warm=warm)
+        kind, is_sparse = _PROBLEMS[which], operator.storage == "sparse"
+        return choose(kind, operator, Target(k, which), method, warm=warm, is_sparse=is_sparse)
 
     if error is None:
         return enforce(

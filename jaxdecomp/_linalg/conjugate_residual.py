@@ -11,10 +11,8 @@ from typing import NamedTuple
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdecomp._backend import (
-    repeat,
-    xp,
-)
+from jaxdecomp._backend import on_host, repeat, xp
+from jaxdecomp._linalg.orthonormal import Weighted, unweighted
 from jaxdecomp._linalg.products import column_dots
 from jaxdecomp._linalg.scaling import column_scales, reciprocal
 
@@ -46,28 +44,32 @@ def conjugate_residual(
     tol: ArrayLike,
     min_curvature: ArrayLike,
     max_steps: ArrayLike | None = None,
+    weighted: Weighted = unweighted,
 ) -> Descent:
-    """Solve M x = b for each column, where M is Hermitian with norm near 1.
+    """Solve M x = b for each column, where M is Hermitian, if `weighted`, with norm near 1.
 
     A column that is neither `solved` nor `flat` ran out of steps or met a NaN.
     """
     size = column_scales(rhs)
     rhs = rhs / size
-    initial = column_dots(rhs, rhs)
+    initial = column_dots(rhs, weighted(rhs))
     target = xp.square(tol) * initial
     limit = step_limit(len(rhs)) if max_steps is None else max_steps
 
     def step(state: _State) -> _State:
         (x, r, solved, flat, steps), direction, image, last_curvature, squares, active = state
-        applied = apply(r)
-        curvature = column_dots(r, applied)
+        # The host may spare itself the work on a column of zeros.
+        applied = apply(xp.where(active, r, 0) if on_host() and not active.all() else r)
+        curvature = column_dots(weighted(r), applied)
         flat = flat | (active & (curvature <= min_curvature * squares))
         active = active & ~flat & xp.isfinite(curvature)
         momentum = (curvature * reciprocal(last_curvature, active)).astype(r.dtype)
         direction, image = r + momentum * direction, applied + momentum * image
-        length = (curvature * reciprocal(column_dots(image, image), active)).astype(r.dtype)
+        length = (curvature * reciprocal(column_dots(image, weighted(image)), active)).astype(
+            r.dtype
+        )
         x, r = x + length * direction, r - length * image
-        squares = column_dots(r, r)
+        squares = column_dots(r, weighted(r))
         solved = squares <= target
         found = Descent(x, r, solved, flat, steps + 1)
         return _State(found, direction, image, curvature, squares, active & ~solved)

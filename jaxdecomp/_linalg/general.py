@@ -90,14 +90,7 @@ def untied(matrix: Array, values: Array, vectors: Array, widths: Array) -> tuple
 
 
 def inverse(matrix: Array) -> Array:
-    """It is not finite if the matrix is singular."""
-    if not on_host():
-        cost = 2 * len(matrix) ** 3
-        return on_whole_batch(lambda stack: library_call(xp.linalg.inv, stack, cost))(matrix)
-    try:
-        return xp.linalg.inv(matrix)
-    except np.linalg.LinAlgError:
-        return xp.full_like(matrix, np.nan)
+    return solved(matrix, xp.eye(len(matrix), dtype=matrix.dtype))
 
 
 def _completed(matrix: Array) -> Array:
@@ -199,8 +192,13 @@ def _real_columns(values: Array, vectors: Array) -> tuple[Array, Array]:
 
 
 def solved(matrix: Array, block: Array) -> Array:
-    """matrix⁻¹ block."""
+    """matrix⁻¹ block. It is not finite if the matrix is singular."""
     n = len(matrix)
+    if on_host():
+        try:
+            return xp.linalg.solve(matrix, block)
+        except np.linalg.LinAlgError:
+            return xp.full_like(block, np.nan)
 
     def solve(stack: Array) -> Array:
         return xp.linalg.solve(stack[..., :n], stack[..., n:])

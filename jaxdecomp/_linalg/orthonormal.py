@@ -29,6 +29,12 @@ _MAX_PASSES = 16
 _CLEAN = 1e-6
 
 Project = Callable[[Array], Array]
+# The product with B, for orthonormal columns in the inner product xᴴ B y.
+Weighted = Callable[[Array], Array]
+
+
+def unweighted(block: Array) -> Array:
+    return block
 
 
 class Attempt(NamedTuple):
@@ -42,7 +48,9 @@ class Attempt(NamedTuple):
         return cls(block, xp.zeros(block.shape[1], bool), xp.bool_(True), xp.int32(0))
 
 
-def orthonormalize(block: Array, seed: Array, project: Project | None = None) -> Array:
+def orthonormalize(
+    block: Array, seed: Array, project: Project | None = None, weighted: Weighted = unweighted
+) -> Array:
     """Orthonormal columns that span `block`, less whatever `project` takes out.
 
     The result always has full rank. Each pass adds noise to rough columns, below their rounding,
@@ -53,7 +61,8 @@ def orthonormalize(block: Array, seed: Array, project: Project | None = None) ->
     def one_pass(state: Attempt) -> Attempt:
         block = _stirred(state, seed)
         block = project(block) if project else block
-        block, overlaps, squares = _by_cholesky(block, 32 * block.shape[1] + len(block) ** 0.5)
+        margin = 32 * block.shape[1] + len(block) ** 0.5
+        block, overlaps, squares = _by_cholesky(block, margin, weighted)
         # What a pass takes from a column leaves its own rounding error behind.
         is_clean = (overlaps <= _CLEAN) & (
             (squares > 0.25) & (state.passes > 0) if project else True
@@ -69,11 +78,13 @@ def until_smooth(one_pass: Callable[[Attempt], Attempt], block: Array) -> Array:
     return repeat(lambda x: x.again & (x.passes < _MAX_PASSES), one_pass, Attempt.of(block)).block
 
 
-def reorthogonalize(seed: Array, project: Project, state: Attempt) -> Attempt:
+def reorthogonalize(
+    seed: Array, project: Project, state: Attempt, weighted: Weighted = unweighted
+) -> Attempt:
     """One pass, with one library call, on a block that has been projected once."""
     block = _stirred(state, seed)
     margin = 4 * block.shape[1] + len(block) ** 0.5
-    block, rough = _by_newton(project(_by_cholesky(block, margin)[0]))
+    block, rough = _by_newton(project(_by_cholesky(block, margin, weighted)[0]), weighted)
     return Attempt(block, xp.full(block.shape[1], rough), rough, state.passes + 1)
 
 
@@ -89,12 +100,12 @@ def _is_rough(overlaps: Array, width: int) -> Array:
     return overlaps > 0.125 / width
 
 
-def _by_cholesky(block: Array, margin: float) -> tuple[Array, Array, Array]:
+def _by_cholesky(block: Array, margin: float, weighted: Weighted) -> tuple[Array, Array, Array]:
     """A pass, shifted by `margin` eps if some column is rough.
 
     Also for each column, its squared cosines with those before it, summed, and its squared norm.
     """
-    gram, identity = inner(block, block), xp.eye(block.shape[1], dtype=block.dtype)
+    gram, identity = inner(block, weighted(block)), xp.eye(block.shape[1], dtype=block.dtype)
     (squares,) = reduce_columns([gram.real * identity.real])
     unit = reciprocal(xp.sqrt(squares))
     gram = gram * unit * unit[:, None]
@@ -104,9 +115,9 @@ def _by_cholesky(block: Array, margin: float) -> tuple[Array, Array, Array]:
     return matmul(block, unit[:, None] * _inverse_factor(gram)), overlaps, squares
 
 
-def _by_newton(block: Array) -> tuple[Array, Array]:
+def _by_newton(block: Array, weighted: Weighted) -> tuple[Array, Array]:
     """A pass that takes the inverse factor by Newton's method, and whether that was too far off."""
-    gram, identity = inner(block, block), xp.eye(block.shape[1], dtype=block.dtype)
+    gram, identity = inner(block, weighted(block)), xp.eye(block.shape[1], dtype=block.dtype)
     upper = xp.triu(xp.ones_like(gram)) - identity / 2
     factor = identity - upper * (gram - identity)
     factor -= matmul(factor, upper * (inner(factor, matmul(gram, factor)) - identity))

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import custom_vmap
+from jax.custom_batching import custom_vmap, sequential_vmap
 
 from jaxdecomp._jax.chunks import looped
 from jaxdecomp._jax.platform import runs_on
@@ -45,6 +45,13 @@ def library_call(call: Call, stack: Array, cost: int) -> Any:
         return call(stack)
     with jax.named_scope("library_call"):
         return in_chunks(call, stack, math.ceil(_UNSPLIT_COST / max(cost, 1)))
+
+
+def member_by_member(call: Callable[..., Any]) -> Callable[..., Any]:
+    """For a costly call with several arguments, which is too large to share with other members."""
+    if not _MAY_DEADLOCK or runs_on() != "cpu":
+        return call
+    return sequential_vmap(lambda *arguments: call(*arguments))  # it would trace any defaults
 
 
 def in_chunks(call: Call, stack: Array, chunk: int) -> Any:

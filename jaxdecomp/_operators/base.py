@@ -124,6 +124,10 @@ class Operator(abc.ABC):
             return adjoint(self.rmatmul(xp.eye(rows, dtype=self.dtype)))
         return self.matmul(xp.eye(columns, dtype=self.dtype))
 
+    def compressed(self) -> Any:
+        """On the host, a sparse matrix as SciPy's CSR."""
+        raise NotImplementedError
+
     def unflatten(self, block: Array, axis: int) -> Any:
         """Columns of the range (axis 0) or the domain (axis 1), in the user's structure."""
         return block
@@ -184,6 +188,10 @@ class Scaled(Operator):
         matrix = self.base.entries() * self.factor
         return adjoint(matrix) if self.flipped else matrix
 
+    def compressed(self) -> Any:
+        matrix = self.base.compressed() * self.factor
+        return matrix.T.conj().tocsr() if self.flipped else matrix
+
 
 @pytree
 class HermitianPart(Operator):
@@ -238,3 +246,7 @@ class HermitianPart(Operator):
 
     def entries(self) -> Array:
         return hermitian_part(self._shifted().entries())
+
+    def compressed(self) -> Any:
+        matrix = self._shifted().compressed()
+        return matrix / 2 + matrix.T.conj() / 2

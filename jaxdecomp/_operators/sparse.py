@@ -103,12 +103,18 @@ class Sparse(Operator):
 
     def entries(self) -> Array:
         if on_host():
-            return _compressed(self).toarray()
+            return self.compressed().toarray()
         return xp.zeros(self.size, self.dtype).at[self.rows, self.columns].add(self.data)
+
+    def compressed(self) -> Any:
+        if not self.sorted_by_row:
+            return scipy.sparse.csr_array((self.data, (self.rows, self.columns)), self.size)
+        starts = np.searchsorted(self.rows, np.arange(self.size[0] + 1, dtype=np.int32))
+        return scipy.sparse.csr_array((self.data, self.columns, starts.astype(np.int32)), self.size)
 
     def prepared(self, adjoint: bool = True) -> Operator:
         if on_host():
-            return _Compressed(_compressed(self))
+            return Compressed(self.compressed())
         # XLA drops the adjoint's layout, and its sort, where nothing uses it.
         fixed = constant(self)
         return _Packed(self, _pack(fixed), _pack(fixed.adjoint()) if adjoint else None)
@@ -159,7 +165,7 @@ class Sparse(Operator):
         if self.unique:
             return self, xp.ones(len(self.data), bool)
         if on_host():
-            summed = _compressed(self).tocoo(copy=True)
+            summed = self.compressed().tocoo(copy=True)
             summed.sum_duplicates()
             unique = Sparse(summed.data, summed.row, summed.col, self.size, unique=True)
             return unique.without_duplicates()
@@ -170,15 +176,8 @@ class Sparse(Operator):
         return Sparse(data, rows, columns, self.size, sorted_by_row=True), first
 
 
-def _compressed(a: Sparse) -> Any:
-    if not a.sorted_by_row:
-        return scipy.sparse.csr_array((a.data, (a.rows, a.columns)), a.size)
-    starts = np.searchsorted(a.rows, np.arange(a.size[0] + 1, dtype=np.int32)).astype(np.int32)
-    return scipy.sparse.csr_array((a.data, a.columns, starts), a.size)
-
-
 @pytree
-class _Compressed(Operator):
+class Compressed(Operator):
     """On the host, SciPy multiplies. It adds term by term, so long sums take double precision."""
 
     matrix: Any
@@ -209,10 +208,14 @@ class _Compressed(Operator):
     def entries(self) -> Array:
         return self.matrix.toarray()
 
+    def compressed(self) -> Any:
+        """A copy, since SciPy sorts and sums entries in place."""
+        matrix = self.matrix.copy()
+        matrix.sum_duplicates()
+        return matrix
+
     def squared_norm(self, factor: Array, flipped: bool) -> Array:
-        summed = self.matrix.copy()
-        summed.sum_duplicates()
-        return xp.sum(squared(summed.data * factor))
+        return xp.sum(squared(self.compressed().data * factor))
 
 
 class _Layout(NamedTuple):

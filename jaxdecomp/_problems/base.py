@@ -9,7 +9,7 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdecomp._backend import xp
+from jaxdecomp._backend import on_host, xp
 from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._jax.rules import linear_solve
 from jaxdecomp._linalg.conjugate_residual import Descent
@@ -17,6 +17,7 @@ from jaxdecomp._linalg.dense import Decomposition
 from jaxdecomp._linalg.products import column_squares, reduce_columns
 from jaxdecomp._linalg.random import fold, random_block, seed_from
 from jaxdecomp._operators.base import Operator
+from jaxdecomp._operators.sparse import Compressed
 from jaxdecomp._operators.validation import Validation, mixture_error, with_mixture
 from jaxdecomp._rounding import FLOOR, NULL, Residuals, Rounding, Sides
 from jaxdecomp._subspace.clusters import Resolution
@@ -31,7 +32,7 @@ class Target(NamedTuple):
     """Which pairs are wanted."""
 
     k: int
-    which: Which = "largest"
+    which: Which | Literal["nearest"] = "largest"  # the last, to the problem's `sigma`
 
 
 class Settings(NamedTuple):
@@ -129,6 +130,9 @@ class Problem(abc.ABC):
     start: Array | None  # guesses at V; zero columns are ignored
     target: Target = static()
     storage: str = static()  # of the input
+    # In the terms of `operator`: the user's shift, and the user's (A − σB)⁻¹.
+    sigma: Array | None = dataclasses.field(default=None, kw_only=True)
+    inverse: Operator | None = dataclasses.field(default=None, kw_only=True)
 
     has_mass: ClassVar[bool] = False  # whether there is a B
 
@@ -148,6 +152,33 @@ class Problem(abc.ABC):
 
     def prepared(self) -> Self:
         return dataclasses.replace(self, operator=self.operator.prepared())
+
+    def unprepared(self) -> Self:
+        """With no layout that only JAX can multiply by. It must have no `shift`."""
+        return self if on_host() else dataclasses.replace(self, operator=self.source)
+
+    def compressed(self) -> Self:
+        """On the host, with each sparse matrix as one of SciPy's."""
+        return dataclasses.replace(self, operator=Compressed(self.operator.compressed()))
+
+    def no_pairs(self) -> Pairs:
+        """Zeros that have not converged."""
+        zeros, none = xp.zeros(self.k, self.shift.dtype), xp.int32(0)
+        vectors = tuple(xp.zeros((n, self.k), self.dtype) for n in self.lengths)
+        rounding, failed = self.flat_rounding(), xp.bool_(False)
+        return Pairs(
+            zeros,
+            vectors,
+            zeros,
+            zeros,
+            zeros[0],
+            zeros[0],
+            rounding,
+            failed,
+            none,
+            none,
+            slack=zeros,
+        )
 
     # Geometry.
 
@@ -187,10 +218,14 @@ class Problem(abc.ABC):
         """+1 for each value that is wanted for being high, and −1 for being low."""
         if self.target.which == "magnitude":
             return xp.where(values + self.shift < 0, -1, 1).astype(values.dtype)
-        return xp.full_like(values, 1 if self.target.which == "largest" else -1)
+        return xp.full_like(values, -1 if self.target.which == "smallest" else 1)
 
     def priority(self, values: Array, errors: ArrayLike = 0.0) -> Array:
         """Higher for a value that is wanted more. Of +λ and −λ, the positive one is."""
+        if self.sigma is not None:
+            distances = xp.abs(values - self.sigma)
+            handicap = self.flat_rounding().default_tol * distances + 2 * errors
+            return -distances - xp.where(values < self.sigma, handicap, 0)
         if self.target.which != "magnitude":
             return values if self.target.which == "largest" else -values
         handicap = self.flat_rounding().default_tol * xp.abs(values + self.shift) + 2 * errors
@@ -259,8 +294,7 @@ class Problem(abc.ABC):
 
     def softest_row(self, needed: Array) -> Array:
         """The part of ‖A‖ that the smallest row holds, if that is `needed`, and otherwise zero."""
-        rounding = self.equilibrated(self.flat_rounding(), needed)
-        return rounding.level * xp.min(rounding.weights[0]) ** 2
+        return xp.min(self.equilibrated(self.flat_rounding(), needed).rows)
 
     def row_sizes(self, factors: Sides) -> Sides:
         """Estimated by products. A row that is mostly noise has the size that would cause it."""

@@ -1,5 +1,6 @@
 """A v = λ v for a Hermitian A."""
 
+import dataclasses
 from functools import partial
 
 from jax import Array
@@ -15,6 +16,7 @@ from jaxdecomp._linalg.diagonal import scaled
 from jaxdecomp._linalg.products import hermitian_part, inner, largest, matmul, project_out, squared
 from jaxdecomp._linalg.scaling import epsilon, reciprocal
 from jaxdecomp._operators.base import HermitianPart, Operator, Scaled
+from jaxdecomp._operators.congruent import congruent
 from jaxdecomp._operators.validation import validate_hermitian
 from jaxdecomp._problems.base import (
     Deflated,
@@ -27,6 +29,7 @@ from jaxdecomp._problems.base import (
     hermitian_solve,
 )
 from jaxdecomp._rounding import Rounding, Sides, is_steep
+from jaxdecomp._status import Status
 from jaxdecomp._subspace.subspace import Subspace
 
 Factors = tuple[Array, Array]  # the basis and the core
@@ -54,7 +57,8 @@ class Hermitian(Problem):
             frozen, settings.seed(0), by_entries, shifts
         )
         # With all pairs only the core moves, and the rule takes the Hermitian part of that itself.
-        as_it_is = operator.self_adjoint or target.k == operator.shape[0]
+        is_whole = target.k == operator.shape[0] and target.which != "nearest"
+        as_it_is = operator.self_adjoint or is_whole
         source = Scaled(operator if as_it_is else HermitianPart(operator), 1 / validation.scale)
         diagonal = None
         if target.which == "smallest" and operator.storage != "function":
@@ -71,6 +75,33 @@ class Hermitian(Problem):
             None,
             diagonal,
         )
+
+    def near(self, sigma: Array, solve: Operator | None) -> "Hermitian":
+        """With the user's shift and solve, which are in the input's terms."""
+        units = xp.ones(self.lengths[0], self.shift.dtype)
+        return self._near(sigma / self.validation.scale, solve, units)
+
+    def _near(self, sigma: Array, solve: Operator | None, units: Array) -> "Hermitian":
+        return dataclasses.replace(
+            self,
+            validation=self.validation.refusing(~xp.isfinite(sigma), Status.NOT_FINITE),
+            sigma=sigma,
+            inverse=solve
+            and Scaled(congruent(solve, units, self.dtype), self.validation.scale).prepared(False),
+        )
+
+    @property
+    def mass_operator(self) -> Operator | None:
+        return None
+
+    @property
+    def mass_rows(self) -> ArrayLike:
+        """The size of each row of B."""
+        return 1.0
+
+    def definite_weighted(self, block: Array) -> Array:
+        """`weighted`, by a B that is moved by a rounding error so that it is not singular."""
+        return block
 
     def source_weighted(self, block: Array) -> Array:
         return block
@@ -110,7 +141,7 @@ class Hermitian(Problem):
 
         Without A's own diagonal, S is the identity unless the pairs are soft enough to need it.
         """
-        rows = rounding.level * rounding.weights[0] ** 2
+        rows = rounding.rows
         helps = is_steep(rounding.norm, -largest(-sizes)) | (self.diagonal is not None)
         if self.diagonal is not None:
             rows = xp.maximum(xp.abs(self.diagonal), rows / 32)
@@ -120,7 +151,7 @@ class Hermitian(Problem):
         """±(shift·B − A) outside the kept vectors, over the pair's size; along them, about 1."""
         (kept,), size, operator = (
             pairs.vectors,
-            self._sizes(pairs)[nearest],
+            self.system_sizes(pairs)[nearest],
             self.operator.prepared(),
         )
         weight, dual = self.side(shifts) / size, self.weighted(kept)
@@ -172,7 +203,8 @@ class Hermitian(Problem):
             return basis, xp.diag(pairs.values + problem.shift).astype(basis.dtype)
 
         basis, core = invariant(self, pairs)
-        return Subspace((basis,), core, self.resolution(pairs), self.validation.scale)
+        order = None if self.sigma is None else xp.argsort(-pairs.values, stable=True)
+        return Subspace((basis,), core, self.resolution(pairs), self.validation.scale, None, order)
 
     def _tangent(
         self, pairs: Pairs, solver: DeflatedSolve, factors: Factors, pushed: Array
@@ -202,13 +234,15 @@ class Hermitian(Problem):
             problem, pairs, _ = point
             (kept,), along = pairs.vectors, inner(pairs.vectors[0], rhs[0])
             b = rhs[0] - matmul(problem.weighted(kept), along)
-            x, _ = solver(problem, pairs, b * (problem.side(pairs.values) / problem._sizes(pairs)))
+            x, _ = solver(
+                problem, pairs, b * (problem.side(pairs.values) / problem.system_sizes(pairs))
+            )
             return (x + matmul(kept, along) / problem.norm(pairs),)
 
         rhs = (project_out(self.source_weighted(basis), pushed, basis),)
         return hermitian_solve(apply, solve, (self, pairs, factors), rhs)[0], d_core
 
-    def _sizes(self, pairs: Pairs) -> Array:
+    def system_sizes(self, pairs: Pairs) -> Array:
         """A positive scale for each pair's own system, in the shifted operator."""
         sizes = self.sizes(pairs.rounding, pairs.values, pairs.vectors) + xp.abs(pairs.values)
         sizes = sizes / self.squared_lengths(pairs.vectors[0]) + pairs.rounding.eps * xp.abs(

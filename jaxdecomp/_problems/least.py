@@ -3,13 +3,17 @@
 from typing import Any
 
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxdecomp._backend import xp
 from jaxdecomp._jax.pytree import pytree
 from jaxdecomp._jax.vanishing import curved, vanishing
+from jaxdecomp._linalg.conjugate_gradient import conjugate_gradient
+from jaxdecomp._linalg.conjugate_residual import Descent
 from jaxdecomp._linalg.products import largest, matmul, project_out
 from jaxdecomp._linalg.random import random_block
 from jaxdecomp._linalg.scaling import epsilon, reciprocal
+from jaxdecomp._operators.base import Operator
 from jaxdecomp._problems.base import Deflated, DeflatedSolve, Pairs, Ritz
 from jaxdecomp._problems.singular import Singular
 from jaxdecomp._rounding import NULL, Sides
@@ -18,6 +22,8 @@ from jaxdecomp._subspace.subspace import Subspace
 
 @pytree
 class Least(Singular):
+    preconditioner: Operator | None = None  # near (Aᴴ A)⁻¹
+
     def _left_span(self, kept: Ritz, image: Array, seed: Array) -> Array:
         """A fresh A v would round u = A v / σ anew, so the kept images are carried along.
 
@@ -38,8 +44,20 @@ class Least(Singular):
             image = project_out(right, operator.rmatmul(operator.matmul(outside) / unit) / unit)
             return image - outside * (shifts / unit) ** 2 + (block - outside)
 
+        def preconditioned(rhs: Array, tol: ArrayLike, min_curvature: ArrayLike) -> Descent:
+            def precondition(block: Array) -> Array:
+                assert self.preconditioner is not None
+                return project_out(right, self.preconditioner.matmul(project_out(right, block)))
+
+            return conjugate_gradient(
+                apply, precondition, project_out(right, rhs), tol, min_curvature
+            )
+
         return Deflated(
-            apply, xp.ones((), right.dtype), lambda x: (x - shifts) / unit * ((x + shifts) / unit)
+            apply,
+            xp.ones((), right.dtype),
+            lambda x: (x - shifts) / unit * ((x + shifts) / unit),
+            preconditioned if self.preconditioner else None,
         )
 
     def _unit(self, pairs: Pairs) -> Array:

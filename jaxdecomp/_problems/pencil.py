@@ -1,16 +1,18 @@
 """A v = λ B v for a Hermitian A and a positive definite B. Vectors have vᴴ B v = 1.
 
+With a shift, B may be singular.
+
 Both are first scaled, exactly, so that B's diagonal is near 1. Units then cost nothing. Rounding is
 judged on unit vectors as for A alone, and B adds eps·|λ|·‖B‖ to that.
 """
 
 import dataclasses
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdecomp._backend import constant, loop, xp
+from jaxdecomp._backend import constant, loop, on_host, xp
 from jaxdecomp._jax.pytree import pytree
 from jaxdecomp._jax.rules import deferred
 from jaxdecomp._linalg.conjugate_residual import conjugate_residual
@@ -26,11 +28,17 @@ from jaxdecomp._linalg.random import random_block
 from jaxdecomp._linalg.scaling import power_of_two, reciprocal
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.congruent import congruent
+from jaxdecomp._operators.sparse import Compressed
 from jaxdecomp._problems.base import DeflatedSolve, Pairs, Ritz, Settings, Target
 from jaxdecomp._problems.hermitian import Hermitian
 from jaxdecomp._rounding import FLOOR, OVERLOOKED, Residuals, Rounding, Sides
 from jaxdecomp._status import Status, fault, first_fault
 from jaxdecomp._subspace.subspace import Subspace
+
+# In roundings of its diagonal, what makes a singular B definite.
+_RIDGE = 8
+# The steps in which a B that may be singular must show that it is indefinite.
+_SINGULAR_STEPS = 200
 
 
 @pytree
@@ -38,6 +46,7 @@ class Pencil(Hermitian):
     mass: Operator = dataclasses.field(kw_only=True)  # B, as `operator` is A
     mass_source: Operator = dataclasses.field(kw_only=True)
     mass_norm: Array = dataclasses.field(kw_only=True)
+    masses: Array = dataclasses.field(kw_only=True)  # (n, 1), B's diagonal
     whitener: Array | None = dataclasses.field(kw_only=True)  # W with Wᴴ B W = I, if B was factored
     # (n, 1) and (): the input's vectors and values are these times ours.
     vector_unit: Array = dataclasses.field(kw_only=True)
@@ -59,7 +68,8 @@ class Pencil(Hermitian):
         (a, b, preconditioner), n = operators, operators[0].shape[0]
         dtype = xp.promote_types(a.dtype, b.dtype)
         sizes = xp.ones(n) if b.storage == "function" else xp.abs(constant(b).diagonal())
-        even = 1 / power_of_two(xp.sqrt(sizes).astype(xp.finfo(dtype).dtype))
+        sizes = sizes.astype(xp.finfo(dtype).dtype)
+        even = 1 / power_of_two(xp.sqrt(xp.where(sizes > 0, sizes, largest(sizes))))
         stiffness, mass = (
             Hermitian.pose(
                 congruent(x, even, dtype), target, settings, None, by_entries, shifts=False
@@ -85,10 +95,35 @@ class Pencil(Hermitian):
             mass=mass.operator,
             mass_source=mass.source,
             mass_norm=norm,
+            masses=(sizes * even * even)[:, None] / mass.validation.scale,
             whitener=whitener,
             vector_unit=even[:, None] * mass.validation.scale**-0.5,
             value_unit=stiffness.validation.scale / mass.validation.scale,
         )
+
+    def near(self, sigma: Array, solve: Operator | None) -> Hermitian:
+        units = 1 / (self.vector_unit[:, 0] * xp.sqrt(self.validation.scale / self.value_unit))
+        return self._near(sigma / self.value_unit, solve, units)
+
+    def unprepared(self) -> Self:
+        problem = super().unprepared()
+        return problem if on_host() else dataclasses.replace(problem, mass=self.mass_source)
+
+    def compressed(self) -> Self:
+        return dataclasses.replace(super().compressed(), mass=Compressed(self.mass.compressed()))
+
+    @property
+    def mass_operator(self) -> Operator:
+        return self.mass
+
+    @property
+    def mass_rows(self) -> Array:
+        return self.masses
+
+    def definite_weighted(self, block: Array) -> Array:
+        """A row of zeros is exact, and needs far less."""
+        eps = self.validation.eps
+        return self.weighted(block) + _RIDGE * eps * (self.masses + eps**2) * block
 
     def weighted(self, block: Array) -> Array:
         return self.mass.matmul(block)
@@ -162,10 +197,14 @@ def _examine_entries(mass: Hermitian) -> tuple[Array, Array | None, Array]:
 def _examine(mass: Hermitian) -> tuple[Array, Array | None, Array]:
     """The same from products: a random system has a solution only if B is definite."""
     probes, norm = _probes_and_norm(mass)
-    search = conjugate_residual(
-        lambda block: mass.operator.matmul(block) * reciprocal(norm),
-        xp.where(mass.usable, probes, 0),
-        OVERLOOKED / len(probes) ** 0.5,
-        FLOOR * mass.flat_rounding().eps,
-    )
-    return norm, None, xp.all(search.solved)
+    probes, tol = xp.where(mass.usable, probes, 0), OVERLOOKED / len(probes) ** 0.5
+    least = FLOOR * mass.flat_rounding().eps
+
+    def product(block: Array) -> Array:
+        return mass.operator.matmul(block) * reciprocal(norm)
+
+    if mass.target.which != "nearest":
+        return norm, None, xp.all(conjugate_residual(product, probes, tol, least).solved)
+    # A right-hand side in the range of B does not show its null space.
+    search = conjugate_residual(product, product(probes), tol, -least, _SINGULAR_STEPS)
+    return norm, None, ~xp.any(search.flat) & (norm > 0)

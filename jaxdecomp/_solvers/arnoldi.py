@@ -29,9 +29,8 @@ from jaxdecomp._linalg.products import (
 )
 from jaxdecomp._linalg.random import fold, random_block
 from jaxdecomp._operators.views import in_parts
-from jaxdecomp._problems.general import General
+from jaxdecomp._problems.general import Found, General
 from jaxdecomp._rounding import FLOOR, MAX_FLOOR
-from jaxdecomp._solvers.conditions import Found
 from jaxdecomp._solvers.exclusion import Cycle, doubt, edge
 from jaxdecomp._solvers.lanczos import residual_norms, steps_needed
 from jaxdecomp._solvers.plan import Sizes

@@ -5,6 +5,7 @@ it does most of the work of d steps on A. See Fang and Saad, "A filtered Lanczos
 extreme and interior eigenvalue problems" (2012).
 """
 
+import dataclasses
 from functools import partial
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from jaxdecomp._linalg.products import largest
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._problems.base import Problem
 from jaxdecomp._rounding import is_steep
-from jaxdecomp._solvers.lanczos import Estimates, lanczos
+from jaxdecomp._solvers.lanczos import Estimates, Goal, lanczos
 from jaxdecomp._solvers.plan import Sizes
 
 # The filter magnifies the best value by at most cosh of this, so that the others survive rounding.
@@ -73,13 +74,18 @@ class Filter(NamedTuple):
         count, body = (self.degree, step) if on_cpu() else (-(-self.degree // _UNTESTED), run)
         return loop(count, body, (xp.zeros_like(block), block))[1]
 
-    def undone(self, values: Array) -> tuple[Array, Array]:
-        """The values of A, and the factor by which the filter has magnified their residuals."""
-        sizes, degree = xp.abs(values), self.degree.astype(values.dtype)
-        beyond = (sizes > 1) & (self.degree > 1)  # at either end
+
+@dataclasses.dataclass
+class _Filtered(Goal):
+    filter: Filter
+
+    def unfiltered(self, values: Array) -> tuple[Array, Array]:
+        centre, radius, degree = self.filter
+        sizes, degree = xp.abs(values), degree.astype(values.dtype)
+        beyond = (sizes > 1) & (degree > 1)  # at either end
         plain = xp.sign(values) * xp.cosh(xp.arccosh(xp.maximum(sizes, 1)) / degree)
         plain, gains = xp.where(beyond, plain, values), xp.where(beyond, sizes, 1)
-        return self.centre + self.radius * plain, gains / xp.abs(self.radius)
+        return centre + radius * plain, gains / xp.abs(radius)
 
 
 class _State(NamedTuple):
@@ -110,7 +116,7 @@ def filtered_lanczos(problem: Problem, sizes: Sizes, max_restarts: Array) -> Est
         last, cut = old.values[problem.k - 1], old.values[problem.k + 1]
         is_tied = xp.abs(last - cut) < problem.tolerances(last, old.highest - old.lowest)
         restarts = xp.minimum(xp.where(is_tied, 1, restarts), max_restarts - old.restarts)
-        new = lanczos(problem, product, sizes, old.blend, restarts, state.filter.undone)
+        new = lanczos(_Filtered(problem, state.filter), product, sizes, old.blend, restarts)
         new = new._replace(
             highest=xp.maximum(new.highest, old.highest),
             lowest=xp.minimum(new.lowest, old.lowest),

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from jaxdecomp._backend import branch, repeat, when, xp
 from jaxdecomp._jax.double import in_double
 from jaxdecomp._linalg.conjugate_residual import conjugate_residual
+from jaxdecomp._linalg.orthonormal import Weighted, unweighted
 from jaxdecomp._linalg.products import everywhere, inner, matmul, project_out
 from jaxdecomp._linalg.scaling import epsilon, reciprocal
 from jaxdecomp._problems.base import Deflated, Pairs, Problem
@@ -41,15 +42,25 @@ def search(system: Deflated, rhs: Array, tol: ArrayLike, max_steps: Array | None
     return Search(vectors, found.solved & ~tried.flat, found.flat | tried.flat, matvecs)
 
 
+def tie_widths(problem: Problem, pairs: Pairs) -> Array:
+    widths = widths_at_cut(pairs.values, pairs.errors, pairs.next_value)
+    if pairs.dropped is not None:
+        return widths
+    # An iteration resolves no finer gap, and may not have seen a tie.
+    return xp.maximum(widths, problem.tolerances(pairs.values, pairs.width) / 2)
+
+
+def solve_tolerance(problem: Problem) -> Array:
+    """The error gathers along the slowest direction, where a right-hand side has 1/√n of itself."""
+    return problem.settings.tol * min(1.0, 16 / problem.lengths[0] ** 0.5)
+
+
 def solve_deflated(
     may_decompose: bool, problem: Problem, pairs: Pairs, rhs: Array
 ) -> tuple[Array, Array]:
     """A `DeflatedSolve`, given whether a dense decomposition stands behind it."""
     system, kept = problem.deflated(pairs, pairs.values, slice(None)), pairs.vectors[0]
-    widths = widths_at_cut(pairs.values, pairs.errors, pairs.next_value)
-    if pairs.dropped is None:  # an iteration resolves no finer gap, and may not have seen a tie
-        widths = xp.maximum(widths, problem.tolerances(pairs.values, pairs.width) / 2)
-    widths = system.at(pairs.values - problem.side(pairs.values) * widths)
+    widths = system.at(pairs.values - problem.side(pairs.values) * tie_widths(problem, pairs))
 
     def from_spectrum(values: Array, vectors: Array, widths: Array) -> tuple[Array, Array]:
         gaps, weights = system.at(values[:, None]), inner(vectors, rhs)
@@ -62,17 +73,12 @@ def solve_deflated(
     widths = xp.maximum(widths, epsilon(widths.dtype))  # products resolve no finer gap
     # By then, a dense decomposition would have cost about as much.
     max_steps = 200 + len(rhs) if may_decompose else None
-    # The error gathers along the slowest direction, where rhs has only 1/√n of its norm.
-    tol = problem.settings.tol * min(1.0, 16 / len(rhs) ** 0.5)
-    flat, solved, known = (
-        widths / problem.squared_lengths(kept),
-        xp.bool_(False),
-        xp.zeros_like(rhs),
-    )
+    tol, flat = solve_tolerance(problem), widths / problem.squared_lengths(kept)
+    solved, known = xp.bool_(False), xp.zeros_like(rhs)
     if system.preconditioned is not None:
         known, _, solved, *_ = system.preconditioned(rhs, tol, flat)
     rest = xp.where(solved, 0, system.damping * rhs)
-    found = _least_norm(system.apply, rest, flat, tol, max_steps)
+    found = least_norm(system.apply, rest, flat, tol, max_steps)
     found = xp.where(solved, known, system.damping * found[0]), found[1] / system.damping
 
     def decomposed() -> tuple[Array, Array]:
@@ -94,8 +100,13 @@ def _spectrum(problem: Problem) -> tuple[Array, Array]:
     return found.values, found.vectors[0]
 
 
-def _least_norm(
-    apply: Callable[[Array], Array], rhs: Array, width: Array, tol: Array, max_steps: int | None
+def least_norm(
+    apply: Callable[[Array], Array],
+    rhs: Array,
+    width: Array,
+    tol: Array,
+    max_steps: int | None,
+    weighted: Weighted = unweighted,
 ) -> tuple[Array, Array]:
     """The solution and the tied part, from products with M, whose values below `width` are ties.
 
@@ -107,7 +118,7 @@ def _least_norm(
 
     def run(state: State) -> State:
         stage, target, solution, null_part, tied = state
-        found = conjugate_residual(apply, target, tol, width, max_steps)
+        found = conjugate_residual(apply, target, tol, width, max_steps, weighted)
         answer = xp.where(found.solved | found.flat, found.solution, xp.nan)
         tied = xp.where(stage == 0, found.flat, tied)
         solution = xp.where((stage == 0) | ((stage == 2) & tied), answer, solution)

@@ -25,8 +25,10 @@ from jaxdecomp._linalg.products import (
 from jaxdecomp._linalg.scaling import epsilon, reciprocal
 from jaxdecomp._operators.views import in_parts
 from jaxdecomp._problems.base import Pairs
-from jaxdecomp._problems.general import General, value_errors
+from jaxdecomp._problems.general import Found, General, value_errors
+from jaxdecomp._problems.transformed import Transformed
 from jaxdecomp._rounding import FLOOR
+from jaxdecomp._solvers.conditions import verified
 
 Triple = tuple[Array, Array, Array]  # values, left vectors and right vectors
 
@@ -78,6 +80,24 @@ def _with_ties_apart(problem: General, matrix: Array, found: Triple) -> Triple:
 
 
 def direct_eig(problem: General) -> Pairs:
+    pairs, left = _with_left_vectors(problem)
+    if not isinstance(problem, Transformed):
+        return pairs
+    beyond = xp.full_like(pairs.next_value, xp.inf if problem.sigma is None else 0)
+    values = xp.append(pairs.values, xp.where(xp.isnan(pairs.next_value), beyond, pairs.next_value))
+    right = Found(
+        values,
+        pairs.vectors[0],
+        pairs.vectors[1],
+        pairs.width,
+        pairs.converged,
+        pairs.matvecs,
+        pairs.restarts,
+    )
+    return verified(*problem.untransformed(right, left))
+
+
+def _with_left_vectors(problem: General) -> tuple[Pairs, Array]:
     matrix, k, eps = (
         problem.operator.entries().astype(problem.dtype),
         problem.k,
@@ -125,7 +145,7 @@ def direct_eig(problem: General) -> Pairs:
         basis = invariant_basis(
             matrix.astype(right.dtype), every, problem.order, (values, right), k, floor
         )
-    return Pairs(
+    pairs = Pairs(
         values[:k],
         (right[:, :k], basis),
         column_lengths(residuals)[kept],
@@ -138,3 +158,4 @@ def direct_eig(problem: General) -> Pairs:
         restarts=xp.int32(0),
         conditions=1 / xp.abs(overlaps[kept]),
     )
+    return pairs, left[:, kept] / overlaps[kept].conj()

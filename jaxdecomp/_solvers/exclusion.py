@@ -52,7 +52,15 @@ def edge(problem: General, values: Array, margins: Array, is_found: Array) -> Ar
     margin, tol = margins[problem.k - 1], problem.settings.tol + problem.working_eps
     radii = xp.where(is_found, xp.minimum(margins / xp.sqrt(tol), xp.abs(values) / 100), 0)
     last, shares = values[problem.k - 1], np.linspace(-1, 1, _POINTS, dtype=margin.dtype)
-    if problem.target.which == "magnitude":
+    if problem.sigma is not None:  # the values are those of an inverse
+        offsets = problem.from_sigma(values)
+        distance = xp.abs(offsets[problem.k - 1])
+        distance /= 1 + margin / (xp.abs(last) ** 2 * distance + xp.finfo(margin.dtype).tiny)
+        points = problem.at_offsets(
+            distance * xp.exp(1j * xp.append(np.pi * shares, xp.angle(offsets)))
+        )
+        outward = points / xp.abs(points)
+    elif problem.target.which == "magnitude":
         outward = xp.exp(1j * xp.append(np.pi * shares, xp.angle(values)))
         points = (xp.abs(last) + margin) * outward
     else:

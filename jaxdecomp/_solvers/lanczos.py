@@ -9,6 +9,7 @@ A Ritz pair (θ, Q y) then has the residual ‖R Eᴴ y‖. The loop trusts that
 safety code: the verifier measures its pairs, and a fallback takes over where they fall short.
 """
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,7 +20,13 @@ from jax.typing import ArrayLike
 from jaxdecomp._backend import batch_max, get_rows, in_use, loop, repeat, select, set_rows, xp
 from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._linalg.full import partial_eigh
-from jaxdecomp._linalg.orthonormal import Attempt, reorthogonalize, until_smooth
+from jaxdecomp._linalg.orthonormal import (
+    Attempt,
+    Weighted,
+    reorthogonalize,
+    until_smooth,
+    unweighted,
+)
 from jaxdecomp._linalg.products import (
     adjoint,
     along_rows,
@@ -27,7 +34,6 @@ from jaxdecomp._linalg.products import (
     inner,
     largest,
     matmul,
-    outside_rows,
     reduce_columns,
 )
 from jaxdecomp._linalg.random import fill_block, fold, random_block
@@ -85,13 +91,58 @@ class Estimates(NamedTuple):
     converged: Array  # by the recurrence
     matvecs: Array
     restarts: Array
-    blend: Array | None = None  # after a filter, a block of random sums of the kept Ritz vectors
+    blend: Array | None = None  # a block of random sums of the kept Ritz vectors
 
 
-def expand(product: Product, seed: Array, krylov: Krylov, usable: ArrayLike = True) -> Krylov:
+@dataclasses.dataclass
+class Goal:
+    """Which values of M are wanted, and how accurately. Subclasses serve a function of A."""
+
+    problem: Problem
+
+    @property
+    def count(self) -> int:
+        return self.problem.k
+
+    def weighted(self, block: Array) -> Array:
+        """M is Hermitian in this inner product."""
+        return block
+
+    def unfiltered(self, values: Array) -> tuple[Array, ArrayLike]:
+        """The problem's values, and the factor by which M has magnified their residuals."""
+        return values, 1.0
+
+    def priority(self, values: Array) -> Array:
+        return self.problem.priority(values)
+
+    def allowed(self, values: Array, extremes: Array, restarts: Array, block: int) -> Array:
+        """The residual for each of the first `count` of these values of M."""
+        problem, k = self.problem, self.count
+        plain, scales = self.unfiltered(values[:k])
+        noise = problem.flat_rounding().eps / 4 * xp.maximum(extremes[0], extremes[1])
+        noise += xp.finfo(noise.dtype).tiny
+        allowed = scales * (problem.tolerances(plain, extremes[0] + extremes[1]) + noise)
+        is_cut_tied = xp.abs(values[k - 1] - values[k]) <= allowed[-1]
+        is_cut_tied &= restarts < 2  # rounding adds copies without end
+        share = _NARROW_SHARES.get(block, _TOL_SHARE) * xp.where(is_cut_tied, _TIED_SHARE, 1.0)
+        return allowed * share.astype(allowed.dtype)
+
+
+def expand(
+    product: Product,
+    seed: Array,
+    krylov: Krylov,
+    usable: ArrayLike = True,
+    weighted: Weighted = unweighted,
+) -> Krylov:
     """One Lanczos step, with full reorthogonalisation."""
     basis, projected, remainder, filled, retry = krylov
-    one_pass = partial(reorthogonalize, seed, partial(outside_rows, in_use(basis, filled)))
+    known = in_use(basis, filled)
+
+    def outside(block: Array) -> Array:
+        return block - from_rows(known, along_rows(known, weighted(block)))
+
+    one_pass = partial(reorthogonalize, seed, outside, weighted=weighted)
     if retry is None:
         block, added = until_smooth(one_pass, remainder), xp.bool_(True)
     else:  # the host would wait at a test, so a rough block adds nothing, and is taken again
@@ -100,15 +151,15 @@ def expand(product: Product, seed: Array, krylov: Krylov, usable: ArrayLike = Tr
         block, added = xp.where(retry.again, 0, retry.block), ~retry.again
     image, basis = product(block), set_rows(basis, filled, block.T)
     grown = in_use(basis, filled + block.shape[1])
-    column = along_rows(grown, image)
+    column = along_rows(grown, weighted(image))
     remainder = select(added, image - from_rows(grown, column), remainder)
     projected = set_rows(projected, filled, adjoint(column))
     return Krylov(basis, projected, remainder, filled + added * xp.int32(block.shape[1]), retry)
 
 
-def residual_norms(remainder: Array, last: Array) -> Array:
+def residual_norms(remainder: Array, last: Array, weighted: Weighted = unweighted) -> Array:
     """‖R y‖ for each column y of `last`, the Ritz coefficients along the last block."""
-    images = matmul(inner(remainder, remainder), last)
+    images = matmul(inner(remainder, weighted(remainder)), last)
     return xp.sqrt(xp.abs(reduce_columns([(last.conj() * images).real])[0]))
 
 
@@ -127,23 +178,12 @@ def krylov_space(problem: Problem, block: int, size: int) -> Krylov:
     return loop(steps, lambda i, x: expand(product, fold(seed, i), x), first._replace(retry=None))
 
 
-def _plain(values: Array) -> tuple[Array, ArrayLike]:
-    return values, 1.0
-
-
 def lanczos(
-    problem: Problem,
-    product: Product,
-    sizes: Sizes,
-    start: Array | None,
-    max_restarts: Array,
-    unfiltered: Callable[[Array], tuple[Array, ArrayLike]] = _plain,
+    goal: Goal, product: Product, sizes: Sizes, start: Array | None, max_restarts: Array
 ) -> Estimates:
-    """The k pairs that `problem` wants, from the Hermitian map `product`.
-
-    If that is a filter, its values are `unfiltered` to the problem's, with a scale for residuals.
-    """
-    (block, keep, size), k, n, real = sizes, problem.k, problem.lengths[0], problem.shift.dtype
+    """The pairs that the `goal` wants, from the Hermitian map `product`."""
+    (block, keep, size), problem, k = sizes, goal.problem, goal.count
+    n, real = problem.lengths[0], problem.shift.dtype
     seed, eps = problem.settings.seed(4), problem.flat_rounding().eps
 
     def restart(state: _State, krylov: Krylov) -> Krylov:
@@ -162,26 +202,21 @@ def lanczos(
         steps = xp.minimum(state.steps, (size - krylov.filled) // block) if on_cpu() else steps
 
         def step(index: Array, krylov: Krylov) -> Krylov:
-            return expand(product, fold(seed, state.total_steps + index), krylov, problem.usable)
+            stream = fold(seed, state.total_steps + index)
+            return expand(product, stream, krylov, problem.usable, goal.weighted)
 
         krylov = loop(steps, step, krylov)
         used = xp.arange(size) < krylov.filled
         own_values, vectors = partial_eigh(krylov.hermitian, used)
-        values = unfiltered(own_values)[0]
+        values = goal.unfiltered(own_values)[0]
         ends = (xp.where(used, x, -xp.inf)[:, None] for x in (values, -values))
         extremes = xp.maximum(state.extremes, xp.concatenate(reduce_columns(maxima=list(ends))))
-        best = xp.argsort(xp.where(used, -problem.priority(values), xp.inf), stable=True)[:keep]
+        best = xp.argsort(xp.where(used, -goal.priority(values), xp.inf), stable=True)[:keep]
         own_values, coefficients = own_values[best], vectors[:, best]
-        values, scales = unfiltered(own_values[:k])
 
         last = get_rows(coefficients, xp.maximum(krylov.filled - block, 0), block)[:, :k]
-        residuals = residual_norms(krylov.remainder, last)
-        noise = eps / 4 * xp.maximum(extremes[0], extremes[1]) + xp.finfo(real).tiny
-        allowed = scales * (problem.tolerances(values, extremes[0] + extremes[1]) + noise)
-        is_cut_tied = xp.abs(own_values[k - 1] - own_values[k]) <= allowed[-1]
-        is_cut_tied &= state.restarts < 2  # rounding adds copies without end
-        share = _NARROW_SHARES.get(block, _TOL_SHARE) * xp.where(is_cut_tied, _TIED_SHARE, 1.0)
-        ratio = largest(residuals / allowed) / share.astype(real)
+        residuals = residual_norms(krylov.remainder, last, goal.weighted)
+        ratio = largest(residuals / goal.allowed(own_values, extremes, state.restarts, block))
         ratio = xp.where(krylov.filled < keep, xp.inf, ratio)
 
         matvecs = state.matvecs + (problem.usable & (state.ratio > 1)) * xp.int32(block) * steps
@@ -213,12 +248,12 @@ def lanczos(
     end = repeat(unfinished, cycle, first)
     basis, mix = end.krylov.basis, random_block(seed, (keep, block), problem.dtype)
     return Estimates(
-        unfiltered(end.values)[0],
+        goal.unfiltered(end.values)[0],
         from_rows(basis, end.coefficients[:, :k]),
         end.extremes[0],
         -end.extremes[1],
         end.ratio <= 1,
         end.matvecs,
         end.restarts,
-        from_rows(basis, matmul(end.coefficients, mix)) if unfiltered is not _plain else None,
+        from_rows(basis, matmul(end.coefficients, mix)),
     )

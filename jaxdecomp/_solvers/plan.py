@@ -26,7 +26,9 @@ _TINY = 32
 # spin against XLA's for about 0.1 s.
 QUIET_SIZE = 63
 
-Route = Literal["dense", "gram", "lanczos", "davidson", "arnoldi"]
+Route = Literal["dense", "gram", "lanczos", "davidson", "arnoldi", "inverse"]
+# Where (A − σB)⁻¹ comes from.
+Factors = Literal["array", "sparse", "given"]
 
 
 class Plan(NamedTuple):
@@ -37,6 +39,7 @@ class Plan(NamedTuple):
     warm: bool = False  # the first solver starts from `init`
     block: int | None = None  # for Arnoldi, and for Lanczos where the user has set it
     filtered: bool = False  # Lanczos runs on a Chebyshev polynomial of A
+    factors: Factors | None = None  # with a shift; without, the host may factor if that pays
 
 
 class Sizes(NamedTuple):
@@ -74,6 +77,35 @@ def lanczos_sizes(
     return Sizes(block, kept * block, (kept + steps) * block) if steps >= max(2, kept / 2) else None
 
 
+def inverse_sizes(k: int, n: int) -> Sizes | None:
+    """For Lanczos on an inverse. Four columns cost two solves, and hold a square's double modes."""
+    block = (2 if k <= 2 else 4) if on_cpu() else 16
+    kept = math.ceil((1.125 * k + 5) / block)
+    steps = min(max(10, 2 * kept) if on_cpu() else max(4, kept), 2 * n // (3 * block) - kept)
+    return Sizes(block, kept * block, (kept + steps) * block) if steps >= max(3, kept / 2) else None
+
+
+def factors_for(a: Operator, b: Operator | None, solve: Operator | None) -> Factors:
+    storages = {x.storage for x in (a, b) if x is not None}
+    if solve is None and "function" in storages:
+        raise ValueError(
+            "an operator cannot be factored; pass solve, a function that applies (A − σB)⁻¹ to a "
+            "vector, or for eig with no sigma, B⁻¹"
+        )
+    return "given" if solve is not None else "array" if "array" in storages else "sparse"
+
+
+def choose_near(outline: Outline, k: int, method: str, factors: Factors, has_mass: bool) -> Plan:
+    """For `eigh` with a shift. The dense solver needs a definite B, so it serves only without."""
+    n = outline.shape[0]
+    is_small = inverse_sizes(k, n) is None or method == "dense"
+    if is_small:
+        refuse_densifying(Plan(), outline, k, method)
+    if not has_mass and (is_small or (method == "auto" and n <= _SMALL)):
+        return Plan(double=outline.storage != "function")
+    return Plan("inverse", double=factors != "given", factors=factors)
+
+
 def davidson_block(k: int, n: int, storage: str, preconditioned: bool = False) -> int:
     """Guard vectors widen the gap that each correction has to cross. A function may be huge."""
     if preconditioned or (storage == "function" and n >= 2**18):
@@ -104,8 +136,12 @@ def choose(
     oversample: int | None = None,
     preconditioned: bool = False,
     centred: bool = False,
+    is_sparse: bool = False,
 ) -> Plan:
-    """The plan for `method`. Tests and benchmarks may name one by value."""
+    """The plan for `method`. Tests and benchmarks may name one by value.
+
+    `is_sparse` says that all the matrices are, so that the host may factor them.
+    """
     if isinstance(method, Plan):
         return method
     (k, which), (short, long), storage = target, sorted(operator.shape), operator.storage
@@ -153,6 +189,9 @@ def choose(
         plan = dense
     if plan.fallback == "davidson" and is_array and short * long > _MAX_COPIED:
         plan = plan._replace(double=False)
+    is_plain = is_auto and not (warm or preconditioned) and plan.first != "dense"
+    if is_sparse and which == "smallest" and is_plain:
+        plan = plan._replace(factors="sparse")
     return refuse_densifying(plan, operator, k, method)
 
 

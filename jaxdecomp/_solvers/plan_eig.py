@@ -5,15 +5,19 @@ import math
 from functools import partial
 
 from jaxdecomp._jax.double import has_more_digits, in_double
-from jaxdecomp._operators.base import Operator, Scaled
+from jaxdecomp._operators.base import Scaled
+from jaxdecomp._operators.outline import Outline
 from jaxdecomp._operators.public import Transposed
 from jaxdecomp._problems.base import Pairs
 from jaxdecomp._problems.general import General
+from jaxdecomp._problems.transformed import Transformed
 from jaxdecomp._solvers.arnoldi import arnoldi
 from jaxdecomp._solvers.conditions import conditioned
 from jaxdecomp._solvers.direct_eig import direct_eig
+from jaxdecomp._solvers.factored import with_factors
 from jaxdecomp._solvers.plan import (
     QUIET_SIZE,
+    Factors,
     Plan,
     Sizes,
     may_decompose,
@@ -44,16 +48,32 @@ def _sizes(k: int, n: int, block: int, room: int = 1) -> Sizes | None:
     return Sizes(block, keep, size) if size >= keep + 3 * block else None
 
 
-def choose_for_eig(operator: Operator, k: int, method: str) -> Plan:
-    n, is_array = operator.shape[0], operator.storage == "array"
-    block = 4 if is_array and n * n * operator.dtype.itemsize > _STREAMED else 2
+def choose_for_eig(
+    outline: Outline, k: int, method: str, factors: Factors | None, has_mass: bool
+) -> Plan:
+    """With `factors`, the solvers run on a `Transformed` problem."""
+    n, is_array = outline.shape[0], outline.storage == "array"
+    block = 4 if factors or (is_array and n * n * outline.dtype.itemsize > _STREAMED) else 2
+    plan = Plan(double=factors not in (None, "given"), factors=factors)
     if method == "dense" or _sizes(k, n, block) is None or (method == "auto" and n <= 96 + 4 * k):
-        return refuse_densifying(Plan(), operator, k, method)
-    is_at_hand = method == "auto" and (n <= _DENSE_EIG or may_decompose(operator))
-    return Plan("arnoldi", "dense" if is_at_hand else "arnoldi", block=block)
+        return refuse_densifying(plan if has_mass else Plan(), outline, k, method)
+    is_at_hand = method == "auto" and (n <= _DENSE_EIG or may_decompose(outline))
+    return plan._replace(
+        first="arnoldi", fallback="dense" if is_at_hand else "arnoldi", block=block
+    )
 
 
 def solve_eig(plan: Plan, problem: General) -> Pairs:
+    if plan.factors is None:
+        return _solve(plan, problem)
+
+    def transformed(problem: General) -> Pairs:
+        return _solve(plan, Transformed.of(problem, plan.factors == "sparse"))
+
+    return with_factors(plan, transformed, problem.no_pairs(), problem)
+
+
+def _solve(plan: Plan, problem: General) -> Pairs:
     k, (n,) = problem.k, problem.lengths
     if plan.first == "dense":
         return in_double(direct_eig, problem)

@@ -24,7 +24,7 @@ from jaxdecomp._problems.singular import Singular
 from jaxdecomp._rounding import ONE_CHECK_FLOOR
 from jaxdecomp._solvers.chebyshev import filtered_lanczos
 from jaxdecomp._solvers.davidson import Seen, davidson
-from jaxdecomp._solvers.lanczos import Estimates, lanczos
+from jaxdecomp._solvers.lanczos import Estimates, Goal, lanczos
 from jaxdecomp._solvers.plan import (
     Plan,
     Route,
@@ -164,7 +164,7 @@ def _fast_path(plan: Plan, problem: Problem, start: Array | None) -> Pairs:
         if plan.filtered:
             found = filtered_lanczos(problem, sizes, restarts)
         else:
-            found = lanczos(problem, product, sizes, start, restarts)
+            found = lanczos(Goal(problem), product, sizes, start, restarts)
     pairs = _verified(problem, found)
     doubtful = may_lack_values(problem, pairs, block) | (start is not None)
     matvecs = len(problem.lengths) * (k + (found.matvecs if gram is None else 0)) + n * (

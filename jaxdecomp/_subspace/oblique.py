@@ -8,7 +8,7 @@ F is zero between values that are not resolved, whose vectors have no derivative
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdecomp._backend import when
+from jaxdecomp._backend import when, xp
 from jaxdecomp._jax.rules import Along, of_inverse, unchanged, with_tangent
 from jaxdecomp._linalg.general import full_eig, inverse
 from jaxdecomp._linalg.products import column_norms, matmul
@@ -21,19 +21,19 @@ Eigen = tuple[Array, Array]  # values and vectors
 
 def _is_defective(vectors: Array) -> Array:
     """Whether they are more nearly parallel than rounding would have left them."""
-    return ~(jnp.max(column_norms(inverse(vectors))) < epsilon(vectors.dtype) ** -0.75)
+    return ~(xp.max(column_norms(inverse(vectors))) < epsilon(vectors.dtype) ** -0.75)
 
 
 def _perturbed(core: Array) -> Eigen:
-    noise = random_block(jnp.uint32(1), (len(core), len(core)), core.dtype)
-    size = jnp.max(column_norms(core))
+    noise = random_block(xp.uint32(1), (len(core), len(core)), core.dtype)
+    size = xp.max(column_norms(core))
     values, vectors = full_eig(core + FLOOR * epsilon(core.dtype) * size * noise)
     return values, vectors
 
 
 def independent_pairs(core: Array) -> Eigen:
     """The pairs of the core, or if it lacks a full set, those of one within rounding error."""
-    values, vectors = full_eig(core, mixed=jnp.ones(len(core), bool))
+    values, vectors = full_eig(core, mixed=xp.ones(len(core), bool))
     return when(_is_defective(vectors), lambda: _perturbed(core), (values, vectors))
 
 

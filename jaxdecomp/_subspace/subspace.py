@@ -7,6 +7,7 @@ in value but full in tangent. Results, `reconstruct` and PCA are all views of th
 
 from typing import NamedTuple
 
+import jax
 from jax import Array
 
 from jaxdecomp._backend import on_host, xp
@@ -26,9 +27,17 @@ class Subspace(NamedTuple):
     # With all triplets of a tall matrix, A V − U S (of a wide one, Aᴴ U − V Sᴴ), over `scale`. It
     # is zero, but its derivative holds what the long side cannot follow at zero singular values.
     spill: Array | None = None
+    # For values around a shift, what makes them descend, so that those of a tie are neighbours.
+    order: Array | None = None
 
     def pairs(self, reference: Array | None) -> tuple[Array, Sides]:
         """The single values and vectors, with their signs by the rule or from `reference`."""
+        if (order := self.order) is not None and not on_host():
+            resolution = self.resolution._replace(errors=self.resolution.errors[order])
+            bases, core = (self.bases[0][:, order],), self.core[order][:, order]
+            descending, back = Subspace(bases, core, resolution, self.scale), xp.argsort(order)
+            found = descending.pairs(None if reference is None else reference[:, order])
+            return jax.tree.map(lambda x: x[..., back], found)
         values, vectors = real_diagonal(self.core), list(self.bases)
         if not on_host():  # the same, with their derivatives
             values, turns, offsets = diagonalize(self.bases, self.core, self.spill, self.resolution)

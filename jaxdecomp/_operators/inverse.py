@@ -1,0 +1,98 @@
+"""(A − σB)⁻¹, from its factors or from the user's solve, with iterative refinement."""
+
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse
+from jax import Array
+
+from jaxdecomp._backend import repeat, xp
+from jaxdecomp._jax.pytree import pytree
+from jaxdecomp._linalg.products import column_lengths, largest
+from jaxdecomp._linalg.scaling import epsilon
+from jaxdecomp._operators.base import Operator
+from jaxdecomp._operators.factors import DenseFactors, SparseFactors
+from jaxdecomp._operators.views import widened
+
+# In roundings of each row, what a residual may always be.
+_FLOOR = 8
+_MAX_REFINEMENTS = 4
+
+
+class _Refinement(NamedTuple):
+    solution: Array
+    residual: Array
+    excess: Array  # of the worst column's residual over what it may be
+    is_open: Array
+    steps: Array
+
+
+@pytree
+class Inverse(Operator):
+    a: Operator
+    b: Operator | None  # the identity
+    sigma: Array
+    sizes: Array  # (n, 1), of the rows of |A| + |σ B|
+    tol: Array  # of a residual, relative to the right-hand side
+    rough: Operator
+
+    @classmethod
+    def of(
+        cls,
+        a: Operator,
+        b: Operator | None,
+        sigma: Array,
+        sizes: Array,
+        tol: Array,
+        solve: Operator | None,
+        is_sparse: bool,
+        nudge: float = 0.0,
+    ) -> "Inverse":
+        """The diagonal moves by `nudge` roundings. If it is singular even so, solves give NaN."""
+        sizes = xp.where(sizes > 0, sizes, 1)
+        moves, n = nudge * epsilon(sizes.dtype) * sizes[:, 0], len(sizes)
+        if solve is None and is_sparse:
+            mass = scipy.sparse.eye_array(n) if b is None else b.compressed()
+            solve = SparseFactors.of(
+                a.compressed() - sigma * mass + scipy.sparse.diags_array(moves)
+            )
+        elif solve is None:
+            mass = xp.eye(n, dtype=sizes.dtype) if b is None else b.entries()
+            solve = DenseFactors.of(a.entries() - sigma * mass + xp.diag(moves))
+        return cls(a, b, sigma, sizes, tol, solve)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.a.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.result_type(self.a.dtype, self.sigma.dtype, self.rough.dtype)
+
+    def matmul(self, block: Array) -> Array:
+        return self._solve(block, adjoint=False)
+
+    def rmatmul(self, block: Array) -> Array:
+        return self._solve(block, adjoint=True)
+
+    def _solve(self, rhs: Array, adjoint: bool) -> Array:
+        def times(operator: Operator | None, block: Array) -> Array:
+            if operator is None:
+                return block
+            operator = widened(operator, self.dtype)
+            return operator.rmatmul(block) if adjoint else operator.matmul(block)
+
+        sigma, roots = self.sigma.conj() if adjoint else self.sigma, xp.sqrt(self.sizes)
+        wanted = self.tol * column_lengths(rhs / roots) + xp.finfo(roots.dtype).tiny
+
+        def refine(state: _Refinement) -> _Refinement:
+            x = state.solution + times(self.rough, state.residual)
+            residual = rhs - times(self.a, x) + sigma * times(self.b, x)
+            allowed = wanted + _FLOOR * epsilon(roots.dtype) * column_lengths(x * roots)
+            excess = largest(column_lengths(residual / roots) / allowed)
+            is_open = (excess > 1) & (excess < state.excess / 4) & (state.steps < _MAX_REFINEMENTS)
+            return _Refinement(x, residual, excess, is_open, state.steps + 1)
+
+        rhs, infinite = rhs.astype(self.dtype, copy=False), xp.full_like(self.tol, xp.inf)
+        first = _Refinement(xp.zeros_like(rhs), rhs, infinite, xp.bool_(True), xp.int32(0))
+        return repeat(lambda state: state.is_open, refine, first).solution
