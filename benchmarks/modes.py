@@ -12,7 +12,7 @@ from scipy.sparse.linalg import LinearOperator, eigsh, lobpcg
 
 import jaxdecomp as jd
 from benchmarks import errors, peers
-from benchmarks.harness import Row, jitted
+from benchmarks.harness import Row, jitted, seconds
 from benchmarks.matrices import Draw, label
 from jaxdecomp._operators.convert import as_operator
 
@@ -77,6 +77,50 @@ def modes(draw: Draw, sides: tuple[int, ...], k: int = 10) -> Row:
         lambda: tuple(jd.eigh(a, k, b=b, which="smallest")),
         rivals,
         _score(a, b, values[:k]),
+    )
+
+
+def _shifted(draw: Draw, side: int, k: int, inside: bool) -> tuple:
+    side = round(side * (draw.size(1000) / 1000) ** 0.5)
+    a, b, values = box((side, side + 7))
+    sigma = values[draw.size(300)] * 1.0001 * inside
+    return a, b, sigma, np.sort(values[np.argsort(abs(values - sigma))[:k]])
+
+
+def shifted(draw: Draw, side: int, k: int, inside: bool = False) -> Row:
+    a, b, sigma, exact = _shifted(draw, side, k, inside)
+    arpack = partial(eigsh, a.tocsc(), k, b.tocsc(), sigma=sigma, rng=0)
+    where = "inside the spectrum" if inside else "0"
+    return Row(
+        f"`eigh`, eager, 2-D modes, `sigma` {where}, {label(a.shape, k, a.dtype)}",
+        lambda: tuple(jd.eigh(a, k, b=b, sigma=sigma)),
+        {"SciPy shift-invert": ((f"tol={x:g}", partial(arpack, tol=x)) for x in (1e-8, 1e-10, 0))},
+        _score(a, b, exact),
+    )
+
+
+def shifted_gradient(draw: Draw) -> str:
+    parts = []
+    with jax.enable_x64():
+        for k in (6, 40):
+            a, b, sigma, _ = _shifted(draw, 200, k, inside=False)
+            matrices, load = (as_operator(a), as_operator(b)), draw.normal(a.shape[0], dtype=float)
+
+            def solve(matrices, k=k, sigma=sigma):
+                return jd.eigh(matrices[0], k, b=matrices[1], sigma=sigma)
+
+            losses = (
+                lambda x: jnp.sum(jnp.sqrt(solve(x).eigenvalues)),
+                lambda x, load=load: jnp.sum((load @ solve(x).eigenvectors) ** 2),
+            )
+            calls = [solve, *(jax.grad(loss, allow_int=True) for loss in losses)]
+            times = [seconds(x) for call in calls if (x := jitted(call, matrices))()]
+            ratios = [f"{x / times[0]:.1f}" for x in times[1:]]
+            parts.append(f"{ratios[0]} and {ratios[1]} for k={k}")
+    return (
+        "**A gradient near a shift,** with its call, takes so many times as long as the call "
+        "alone, for a loss on the values and one on the vectors of about 40,000 unknowns: "
+        f"{'; '.join(parts)}."
     )
 
 
@@ -183,7 +227,11 @@ def scaling(draw: Draw) -> str:
 WORKLOADS = {
     "cube-double": partial(modes, sides=(31, 31, 31)),
     "square-double": partial(modes, sides=(173, 173)),
+    "shift-small-double": partial(shifted, side=100, k=6),
+    "shift-inside-double": partial(shifted, side=200, k=16, inside=True),
+    "shift-many-double": partial(shifted, side=200, k=40),
+    "shift-large-double": partial(shifted, side=450, k=10),
     "discriminants": discriminants,
     "null-vectors": null_vectors,
 }
-STUDIES = {"preconditioned": preconditioned, "scaling": scaling}
+STUDIES = {"preconditioned": preconditioned, "scaling": scaling, "shift-gradient": shifted_gradient}

@@ -83,6 +83,11 @@ def select(condition: Array, if_true: Tree, if_false: Tree) -> Tree:
     return jax.tree.map(lambda a, b: xp.where(condition, a, b), if_true, if_false)
 
 
+def lazy_select(condition: Array, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
+    """`when`, for work that is too little for a branch under JAX. The host still skips it."""
+    return otherwise if on_host() and not condition else select(condition, compute(), otherwise)
+
+
 def branch(condition: Array, if_any: Callable[[], Tree], if_none: Callable[[], Tree]) -> Tree:
     """One of two computations, for the whole batch."""
     if on_host():

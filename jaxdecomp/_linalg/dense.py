@@ -202,7 +202,7 @@ def _refined(
 
 def _diagonals(*matrices: Array) -> tuple[Array, ...]:
     eye = xp.eye(len(matrices[0]), dtype=bool)
-    return reduce_columns([xp.where(eye, x.real, 0) for x in matrices], seldom=True)
+    return reduce_columns([xp.where(eye, x.real, 0) for x in matrices], joint=True)
 
 
 class _Test(NamedTuple):
@@ -229,7 +229,7 @@ class _Test(NamedTuple):
         allowed = self._allowed(tol, passes)
         ratios = xp.where(eye, 0, xp.abs(self.projected) / allowed)
         drift = xp.abs(self.overlap - eye) / (floor / 2 * self.overlap_bounds)
-        squares, worst_drift = reduce_columns([ratios**2], [drift], seldom=True)
+        squares, worst_drift = reduce_columns([ratios**2], [drift], joint=True)
         rough = ~everywhere((squares <= 1) & (worst_drift <= 1))
 
         def corrected() -> tuple[Array, Array]:

@@ -57,13 +57,13 @@ def column_maxima(a: Array) -> Array:
 
 
 def reduce_columns(
-    sums: Sequence[Any] = (), maxima: Sequence[Any] = (), seldom: bool = False
+    sums: Sequence[Any] = (), maxima: Sequence[Any] = (), joint: bool = False
 ) -> tuple[Array, ...]:
     """Column sums of some arrays, then column maxima of others, as floats.
 
     XLA makes one kernel of a joint reduction, with all that feeds it, and up to 4 of a plain one.
-    But it runs a plain one several times as fast, which matters for large arrays, unless it is
-    `seldom` run.
+    But it runs a plain one several times as fast, so large arrays take that, unless `joint` is
+    set for code that takes little of the run time.
     """
     arrays, steps = (
         xp.broadcast_arrays(*sums, *maxima),
@@ -71,13 +71,13 @@ def reduce_columns(
     )
     dtype, shape = next((x.dtype for x in arrays if x.dtype.kind == "f"), float), arrays[0].shape
     arrays = [x.astype(dtype, copy=False) for x in arrays]
-    is_large = arrays[0].size > _JOINT * len(arrays) and not seldom
+    is_large = arrays[0].size > _JOINT * len(arrays) and not joint
     if len(shape) == 2 and (on_host() or is_large or shape[0] <= _WRITTEN_OUT):
         plain = [column_sums] * len(sums) + [column_maxima] * len(maxima)
         return tuple(reduction(x) for reduction, x in zip(plain, arrays, strict=True))
     if len(arrays) == 1:  # XLA would take a lone array's for a plain one
         found, none = reduce_columns(
-            [*sums, *[0.0] * len(sums)], [*maxima, *[-xp.inf] * len(maxima)], seldom
+            [*sums, *[0.0] * len(sums)], [*maxima, *[-xp.inf] * len(maxima)], joint
         )
         return (steps[0](found, none),)
     starts = [xp.array(0 if step is xp.add else -xp.inf, dtype) for step in steps]

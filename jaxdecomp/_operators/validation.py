@@ -168,7 +168,7 @@ def _hermitian_products(
 
     def is_refused() -> Array:
         if is_array:
-            return _has_skew_entries(view.entries(), seldom=True)
+            return _has_skew_entries(view.entries(), joint=True)
         return _has_skew_products(operator, found.scale, diagonal, seed)
 
     found = found.refusing(when(skewed, is_refused, skewed), Status.NOT_HERMITIAN)
@@ -207,13 +207,13 @@ def _matters(entries: Array, row_diagonal: Array, column_diagonal: Array) -> Arr
     return xp.abs(entries) > _ROUNDED * epsilon(entries.dtype) * size
 
 
-def _has_skew_entries(matrix: Array, seldom: bool = False) -> Array:
+def _has_skew_entries(matrix: Array, joint: bool = False) -> Array:
     """Whether the skew part is large, or most couplings are stored only once and some matter."""
     diagonal, coupled = real_diagonal(matrix), (matrix != 0) & ~xp.eye(len(matrix), dtype=bool)
     lone = coupled & (matrix.T == 0)
     matters = lone & _matters(matrix, diagonal[:, None], diagonal)
     terms = squared(matrix - adjoint(matrix)), squared(matrix), coupled, lone, matters
-    skew, whole, couplings, lones, telling = totals(*reduce_columns(terms, seldom=seldom))
+    skew, whole, couplings, lones, telling = totals(*reduce_columns(terms, joint=joint))
     return (skew > 4 * _MAX_SKEW**2 * whole) | ((telling > 0) & (2 * lones > couplings))
 
 

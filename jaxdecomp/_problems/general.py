@@ -241,7 +241,7 @@ def value_errors(
 
     def spread(state: tuple[Array, Array]) -> tuple[Array, Array]:
         (labels,) = reduce_columns(
-            maxima=[xp.where(linked, state[0][:, None], 0).astype(eps.dtype)], seldom=True
+            maxima=[xp.where(linked, state[0][:, None], 0).astype(eps.dtype)], joint=True
         )
         labels = labels.astype(xp.int32)
         return labels[labels], ~everywhere(labels == state[0])
@@ -252,7 +252,7 @@ def value_errors(
     copies, summed, real, imaginary, extent = reduce_columns(
         [xp.where(together, x[:, None], 0) for x in members],
         [xp.where(together, distances, 0)],
-        seldom=True,
+        joint=True,
     )
     is_alone = copies == 1
     extent += xp.minimum(bounds, ILL_CONDITIONED * eps * norm)

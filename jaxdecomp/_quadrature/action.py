@@ -52,7 +52,7 @@ def _judged(run: Run, f: Heights, family: Family, tol: Array, eps: Array) -> Act
     def over_rows(sums: tuple[Array, ...], maxima: tuple[Array, ...]) -> list[Array]:
         arrays = xp.broadcast_arrays(*sums, *maxima)
         flat = [x.reshape(len(x), -1) for x in arrays]
-        found = reduce_columns(flat[: len(sums)], flat[len(sums) :], seldom=True)
+        found = reduce_columns(flat[: len(sums)], flat[len(sums) :], joint=True)
         return [x.reshape(columns, -1) for x in found]
 
     weighted, moved = nodes.weighted(fit.heights / fit.unit), nodes.weighted(fit.moved) ** 2

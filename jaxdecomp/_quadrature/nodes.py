@@ -53,7 +53,7 @@ def _tridiagonal(run: Run) -> tuple[Array, Array, Array, Array]:
     live = (index < run.depth) & ((index == 0) | (behind > 0))
     rows = xp.where(live, xp.abs(alpha) + beta + behind, 0)
     # Padding lies below every value, so that it mixes with none.
-    (bound,) = reduce_columns(maxima=[rows], seldom=True)
+    (bound,) = reduce_columns(maxima=[rows], joint=True)
     diagonal = xp.where(live, alpha, xp.where(bound > 0, -1.5 * bound, -1))
     return diagonal, xp.where(live, behind, 0), rows, live
 
@@ -93,12 +93,12 @@ def nodes_of(run: Run, f: Heights) -> Nodes:
 
     def parts(values: Array, vectors: Array, rows: Array, couplings: Array) -> Array:
         sums = couplings[:, None] * vectors, rows[:, None] * vectors**2
-        return xp.stack([values, vectors[0], *reduce_columns(sums, seldom=True)], axis=1)
+        return xp.stack([values, vectors[0], *reduce_columns(sums, joint=True)], axis=1)
 
     couplings = xp.where(xp.arange(len(rows))[:, None] == run.depth - 1, run.beta[: len(rows)], 0)
     found = _on_pairs(parts, run.depth, diagonal, behind, rows, couplings)
     values, first, last, sizes = xp.moveaxis(found, 2, 0)
-    lowest, bound = reduce_columns(maxima=(xp.where(live, -values, -xp.inf), rows), seldom=True)
+    lowest, bound = reduce_columns(maxima=(xp.where(live, -values, -xp.inf), rows), joint=True)
     values, eps = xp.where(live, values, -lowest), epsilon(values.dtype)
     sizes = xp.where(live, sizes, 0) + (eps if has_more_digits(values) else 1) * bound
     # A value that is rounding error reaches f as zero, as it does in `reconstruct`.

@@ -241,7 +241,7 @@ class Recurrence:
             squared(flat / column_scales(flat)),
             xp.arange(len(flat)) >= self.memory.kept,
         )
-        sums = reduce_columns((is_late[:, None] * sizes, sizes), seldom=True)
+        sums = reduce_columns((is_late[:, None] * sizes, sizes), joint=True)
         late, whole = (x.reshape(weights.shape[1:]) for x in sums)
         slack = 4 * MAX_FLOOR * self.eps if self.slack is None else self.slack
         return squares[:, None] * late > slack**2 * whole

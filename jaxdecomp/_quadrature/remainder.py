@@ -40,7 +40,7 @@ def outposts(nodes: Nodes, shift: Array) -> Points:
     residuals = xp.abs(nodes.last)
     up, down, most = reduce_columns(
         maxima=(*(xp.where(nodes.values == end, residuals, 0) for end in (high, low)), residuals),
-        seldom=True,
+        joint=True,
     )
     near, far = (np.arange(1, n + 1, dtype=real)[:, None] / n for n in (_NEAR, _FAR))
     small = np.geomspace(epsilon(real) ** 0.5, 1 / 16, _AROUND_ZERO, dtype=real)
@@ -83,12 +83,12 @@ def at_most_a_root(moved: Array, is_null: Array, size: Array) -> Array:
 def fitted(f: Family, nodes: Nodes, points: Points, shift: Array, eps: Array, depth: Array) -> Fit:
     values, count, real = nodes.values, len(nodes.values), nodes.values.dtype
     is_null, tested = values == -shift, xp.vstack(points)
-    (reach,) = reduce_columns(maxima=[xp.where(is_null, NULL * eps * nodes.sizes, 0)], seldom=True)
+    (reach,) = reduce_columns(maxima=[xp.where(is_null, NULL * eps * nodes.sizes, 0)], joint=True)
     tested = xp.where(xp.abs(tested + shift) <= reach, -shift, tested)
     every = xp.vstack([values, values + eps * (nodes.sizes + xp.abs(shift)), tested])
     found, used = f(every), nodes.first[..., None] != 0
     sizes = xp.where(used, finite(xp.abs(found[:count])), 0)
-    (top,) = reduce_columns(maxima=[sizes.reshape(count, -1)], seldom=True)
+    (top,) = reduce_columns(maxima=[sizes.reshape(count, -1)], joint=True)
     top = top.reshape(sizes.shape[1:])
     unit = power_of_two(top)
     heights, beside, tried = xp.split(found * (1 / unit), [count, 2 * count])

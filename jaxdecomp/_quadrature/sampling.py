@@ -104,11 +104,11 @@ def _means(
     variances, moved, top, bottom, residuals = reduce_columns(
         (weights * squared((heights - means) / unit), weights * moved),
         (*(weights * (nodes.values == nodes.values[end]) for end in (0, -1)), xp.abs(nodes.last)),
-        seldom=True,
+        joint=True,
     )
     # Beyond an end f may differ. The weight there is below 1 / π², and below that end's own.
     end = xp.where(places > nodes.values[0], top, xp.where(places < nodes.values[-1], bottom, 0))
-    (hidden,) = reduce_columns(maxima=[remainders * xp.fmin(inverse, end / inverse)], seldom=True)
+    (hidden,) = reduce_columns(maxima=[remainders * xp.fmin(inverse, end / inverse)], joint=True)
     spread, rounding, hidden, residual = totals(
         *(shares * x for x in (unit * xp.sqrt(variances), moved, unit * hidden, residuals))
     )

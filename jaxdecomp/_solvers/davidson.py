@@ -16,7 +16,7 @@ from typing import NamedTuple
 import jax
 from jax import Array
 
-from jaxdecomp._backend import for_columns, repeat, select, xp
+from jaxdecomp._backend import for_columns, lazy_select, repeat, select, xp
 from jaxdecomp._linalg.conjugate_residual import step_limit
 from jaxdecomp._linalg.orthonormal import orthonormalize
 from jaxdecomp._linalg.products import everywhere, largest, project_out
@@ -134,7 +134,8 @@ def davidson(
         )
         is_probing = state.active & is_met & may_miss
         if may_miss:
-            systems = select(is_probing, _probing(problem, found, systems, stream), systems)
+            probes = partial(_probing, problem, found, systems, stream)
+            systems = lazy_select(is_probing, probes, systems)
         solved = systems.solve(problem, every)
         damping = problem.deflated(every, shifts, columns).damping
         corrections = xp.where(systems.is_open, solved.vectors, damping**2 * ritz.residuals[0])

@@ -114,7 +114,7 @@ def _with_left_vectors(problem: General) -> tuple[Pairs, Array]:
             sizes[0] * matmul(xp.abs(matrix), sizes[1]),
             sizes[0] * xp.abs(residuals) + sizes[1] * xp.abs(pulled),
         ),
-        seldom=True,
+        joint=True,
     )
     felt = xp.minimum(felt, norm)
     bounds, felt = (
@@ -125,7 +125,7 @@ def _with_left_vectors(problem: General) -> tuple[Pairs, Array]:
             xp.where(xp.eye(n, dtype=bool), -xp.inf, -xp.abs(values - values[:, None])),
             xp.diagonal(matrix)[:, None] == values,
         ),
-        seldom=True,
+        joint=True,
     )
     # The library reads these off the triangular part of the matrix.
     bounds = xp.where(is_entry > 0, xp.minimum(bounds, eps * xp.abs(values)), bounds)

@@ -68,7 +68,7 @@ def edge(problem: General, values: Array, margins: Array, is_found: Array) -> Ar
         heights, outward = (high - low + (high + low) * shares) / 2, problem.side(margin)
         points = last.real + outward * margin + 1j * xp.append(heights, values.imag)
     is_near = xp.abs(points - values[:, None]) < radii[:, None]
-    return points + outward * reduce_columns(maxima=[is_near * radii[:, None]], seldom=True)[0]
+    return points + outward * reduce_columns(maxima=[is_near * radii[:, None]], joint=True)[0]
 
 
 def doubt(
@@ -90,7 +90,7 @@ def doubt(
         along *= reciprocal(points - cycle.values[:, None, None])
         product = matmul(cycle.leaving, along.reshape(len(along), -1))
         terms = squared(product), (product.conj() * matmul(cycle.gram, product)).real
-        size, bound = reduce_columns([x.reshape(-1, count) for x in terms], seldom=True)
+        size, bound = reduce_columns([x.reshape(-1, count) for x in terms], joint=True)
         # Rounding can make the Gram matrix indefinite.
         bound = xp.abs(bound) + xp.finfo(size.dtype).eps * size * largest(xp.abs(cycle.gram))
         product *= xp.tile(reciprocal(xp.sqrt(size)), probes)

@@ -30,15 +30,12 @@ def factor_or_iterate(plan: Plan, problem: Hermitian | Least) -> Pairs:
     matrix = _to_factor(problem) if problem.usable else None
     if matrix is None or not (fill := Fill(matrix)).fits:
         return solve(plan, problem)
-    settings = problem.settings
-    brief = dataclasses.replace(
-        problem, settings=settings._replace(max_iter=xp.minimum(settings.max_iter, _PATIENCE))
-    )
-    if (
-        not fill.is_modest
-        and (tried := solve(plan._replace(fallback=_iterative(plan)), brief)).converged
-    ):
-        return tried
+    settings = problem.settings._replace(max_iter=xp.minimum(problem.settings.max_iter, _PATIENCE))
+    brief = dataclasses.replace(problem, settings=settings)
+    if not fill.is_modest:
+        tried = solve(plan._replace(fallback=None) if plan.fallback == "dense" else plan, brief)
+        if tried.converged:
+            return tried
     with contextlib.suppress(MemoryError):
         if isinstance(brief, Least):
             found = _preconditioned(brief, matrix)
@@ -47,10 +44,6 @@ def factor_or_iterate(plan: Plan, problem: Hermitian | Least) -> Pairs:
         if found.converged:
             return found
     return solve(plan, problem)
-
-
-def _iterative(plan: Plan) -> Any:
-    return None if plan.fallback == "dense" else plan.fallback
 
 
 def _to_factor(problem: Hermitian | Least) -> Any:
@@ -65,21 +58,17 @@ def _to_factor(problem: Hermitian | Least) -> Any:
 def _from_below(problem: Hermitian) -> Pairs:
     """The values nearest a shift are the smallest if A − σB is definite."""
     rounding = problem.equilibrated(problem.flat_rounding(), problem.usable)
-    a, rows = problem.operator.compressed(), np.asarray(rounding.rows[:, 0])
+    a, sizes = problem.operator.compressed(), xp.maximum(rounding.rows, np.finfo(float).tiny ** 0.5)
     diagonal = a.diagonal().real
     bound = np.min(diagonal + abs(diagonal) - abs(a).sum(axis=1))  # Gershgorin's
     # Rounding the entries can take a zero this far down, in the rows that most vectors lie in.
-    below = (
-        2 * problem.validation.eps / np.mean(1 / np.maximum(rows, np.finfo(rows.dtype).tiny ** 0.5))
-    )
-    is_certain = bound > -below
+    below = 2 * problem.validation.eps / np.mean(1 / sizes)
     if problem.has_mass:
-        sigma = -below
-        is_certain = bound > -below * np.min(problem.mass_rows) / 4
-    elif is_certain or diagonal.min() + problem.shift < 0:
+        sigma, is_certain = -below, bound > -below * np.min(problem.mass_rows) / 4
+    elif bound > -below or diagonal.min() + problem.shift < 0:
         sigma, is_certain = bound - below, True
-    else:
-        sigma = max(-problem.shift, bound) - below
+    else:  # the matrix as given may well be semidefinite
+        sigma, is_certain = max(-problem.shift, bound) - below, False
     inverse = inverse_at(problem, rounding, sigma, is_sparse=True)
     assert isinstance(inverse.rough, SparseFactors)
     if is_certain or inverse.rough.is_definite:
