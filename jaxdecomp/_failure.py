@@ -34,8 +34,8 @@ _REFUSALS = {
         "leave rmatvec out to have it derived"
     ),
     Status.NOT_DEFINITE: (
-        "has a b that is not Hermitian (symmetric) positive definite; if b is singular, give "
-        "sigma, and if it is indefinite, use eig"
+        "has a b that is not Hermitian (symmetric) positive definite; with sigma it may be "
+        "singular but not zero, and if it is indefinite, use eig"
     ),
     Status.OUT_OF_DOMAIN: (
         "has an eigenvalue at which f is NaN or Inf; for a logarithm or an inverse root it must "
@@ -48,6 +48,10 @@ _REFUSALS = {
     Status.SKEW_MATTERS: (
         "is not Hermitian (symmetric), and its skew part, though small, can move f(a) by more "
         "than tol; pass (a + aᴴ) / 2 if that is what you mean"
+    ),
+    Status.WRONG_SOLVE: (
+        "has a solve that does not invert A − σB, or with no sigma B, to a digit or so; if sigma "
+        "is an eigenvalue, move it a little, in the solve too"
     ),
     Status.EMPTY_COLUMN: "has a column with no cell to fit; drop it",
     Status.BAD_WEIGHTS: "has negative or non-finite weights; they must be finite and at least 0",

@@ -26,6 +26,7 @@ class Status(enum.IntEnum):
     EMPTY_COLUMN = 9
     OVERFLOW = 10
     SKEW_MATTERS = 11
+    WRONG_SOLVE = 12
 
 
 def fault(condition: Array, status: Status) -> Array:

@@ -141,6 +141,9 @@ def test_a_gradient_is_right_on_another_platform_than_was_expected(monkeypatch):
 def test_a_tpu_refuses_double_precision_and_the_estimator_does_without(x64):
     with pretending(None), pytest.raises(ValueError, match="TPU cannot decompose float64"):
         lowered(jd.eigh, (50, 50), "tpu", np.float64)
+    for call in (jd.moments, jd.logdet, lambda a: jd.lanczos(a, 2)):
+        with pretending("tpu"), pytest.raises(ValueError, match="TPU cannot decompose float64"):
+            call(np.eye(5))
     x = 1e9 + gaussian((60, 4)) * np.arange(1, 5)
     with pretending("tpu"):
         model = PCA(2).fit(x)

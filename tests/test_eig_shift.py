@@ -80,6 +80,12 @@ def test_a_flow_with_a_constraint_and_with_rows_of_two_sizes(x64):
         jd.eig(a, 4, b=b)
 
 
+def test_a_matrix_that_is_singular_by_its_pattern():
+    for seed in range(8):
+        a = scipy.sparse.random_array((200, 200), density=0.01, rng=seed)
+        assert abs(jd.eig(a, 1, sigma=0, strict=False, max_iter=5).eigenvalues[0]) < 0.2
+
+
 def test_copies_come_back_in_full():
     found = jd.eig(scipy.sparse.block_diag([path_laplacian(20)] * 10), 12, sigma=0).eigenvalues
     np.testing.assert_allclose(found, [0] * 10 + [2 - 2 * np.cos(np.pi / 20)] * 2, atol=1e-6)

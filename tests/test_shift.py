@@ -134,9 +134,45 @@ def test_an_operator_takes_the_users_solve(backend):
         jd.eigh(a, 4, sigma=1.1)
 
 
-def test_a_wrong_solve_is_no_wrong_answer():
-    with pytest.raises(jd.ConvergenceError):
-        jd.eigh(GRID, 4, sigma=1.1, solve=GRID, max_iter=5)
+@pytest.mark.parametrize("call", [jd.eigh, jd.eig])
+def test_a_solve_may_be_rough_but_not_wrong(call):
+    rough = np.linalg.inv(GRID.toarray() + 0.1 * np.eye(576)).astype(np.float16)
+    found = call(GRID, 3, sigma=-0.1, solve=rough).eigenvalues
+    np.testing.assert_allclose(found, GRID_VALUES[:3], atol=1e-5)
+    for wrong in (GRID, np.linalg.pinv(GRID.toarray(), 1e-9)):
+        with pytest.raises(ValueError, match="solve that does not invert"):
+            call(GRID, 3, sigma=0, solve=wrong)
+    with pytest.raises(TypeError, match="must be JAX code"):
+        call(GRID, 3, sigma=1.1, solve=scipy.sparse.linalg.factorized(GRID[:2, :2].tocsc()))
+
+
+@pytest.mark.parametrize("call", [jd.eigh, jd.eig])
+def test_a_value_of_zero_far_from_the_shift(call, x64):
+    assert abs(call(GRID, 1, sigma=-1000).eigenvalues[0]) < 1e-10
+    many = scipy.sparse.diags_array(np.r_[np.zeros(80), 0.01, -0.01, np.linspace(0.5, 2, 218)])
+    np.testing.assert_allclose(call(many, 3, sigma=0.2).eigenvalues, [0.01, 0, 0], atol=1e-12)
+
+
+@pytest.mark.parametrize("options", [{"sigma": 0}, {"which": "smallest"}])
+def test_the_hub_of_a_star_in_double_precision(options, x64):
+    spokes = scipy.sparse.coo_array(([1.0] * 9999, ([0] * 9999, range(1, 10_000))), (10_000,) * 2)
+    found = jd.eigh(scipy.sparse.csgraph.laplacian(spokes + spokes.T), 3, **options).eigenvalues
+    np.testing.assert_allclose(found, [0, 1, 1], atol=1e-10)
+
+
+@pytest.mark.parametrize("rank", [10, 30, 65, 129])
+def test_a_mass_whose_null_space_is_not_along_the_axes(rank, dtype):
+    x, a = gaussian((130, rank)), path_laplacian(130).toarray() + np.eye(130)
+    b = x @ x.T / 130
+    every = np.sort(1 / scipy.linalg.eigvalsh(b, a)[-rank:])
+    for sigma in (0, every[2], 1.01 * every[rank // 2]):
+        result = jd.eigh(a.astype(dtype), 5, b=b.astype(dtype), sigma=sigma)
+        assert_nearest(result, a, b, sigma, every[: rank // 2 + 5])
+
+
+def test_a_pencil_with_no_finite_value():
+    with pytest.raises(jd.ConvergenceError, match="fewer than k finite"):
+        jd.eigh(np.array([[0.0, 1], [1, 0]]), 1, b=np.diag([1.0, 0]), sigma=0)
 
 
 def test_traced_shifts_in_a_batch_and_a_bad_member(x64):
@@ -209,7 +245,9 @@ def test_a_loss_on_unpacked_pairs_at_ties_on_both_sides(method):
         result = jd.eigh(a, 5, sigma=2, method=method)
         w, v = result
         by_hand = jnp.matmul(v * jnp.log(w)[None], v.T, precision="highest")
-        return jnp.sum(jnp.stack([by_hand, result.reconstruct(jnp.log)]) * target, axis=(1, 2))
+        return jnp.sum(
+            jnp.stack([by_hand, result.reconstruct(jnp.log)]) * target[None], axis=(1, 2)
+        )
 
     def exact(a):
         w, v = np.linalg.eigh(hermitian(a))

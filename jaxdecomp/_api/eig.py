@@ -118,7 +118,7 @@ def eig(
         return enforce(found, strict, advice_for(sigma, mass))
     except ConvergenceError as error:
         worst = float(np.fmax.reduce(jax.device_get(error.result.conditions), axis=None))
-        if not worst > 1e3:
+        if not worst > 1e3 or (mass is not None and np.isinf(worst)):
             raise
         raise ConvergenceError(
             f"a value has a condition number of {worst:.1e}, so it may have no right digit. "

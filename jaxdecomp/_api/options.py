@@ -106,7 +106,10 @@ def as_inverse(given: Any, name: str, model: Operator, dtype: np.dtype) -> Opera
         like = jax.eval_shape(
             lambda x: jax.tree.map(lambda x: x[..., 0], model.unflatten(x, 1)), column
         )
-        given = function_operator(given, like)
+        try:
+            given = function_operator(given, like)
+        except TypeError as error:
+            raise TypeError(f"the {name} must be JAX code, which can be traced") from error
     inverse = as_operator(given)
     if inverse.dtype.kind == "c" != dtype.kind:
         raise TypeError(f"the {name} is complex, so the matrix must have a complex dtype too")

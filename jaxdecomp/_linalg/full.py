@@ -8,22 +8,14 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdecomp._backend import on_host, xp
-from jaxdecomp._jax.platform import platform
 from jaxdecomp._linalg.jacobi import jacobi_eigh
 from jaxdecomp._linalg.products import adjoint, hermitian_part, largest, reduce_columns
+from jaxdecomp._linalg.scaling import refuse_double_on_tpu
 from jaxdecomp._linalg.stacks import library_call, on_whole_batch
 
 # Jacobi rotations win up to this size, and repay their compile time from this count.
 _JACOBI_EIGH = 6
 JACOBI_COUNT = 256
-
-
-def refuse_double_on_tpu(matrix: Array) -> None:
-    if platform() == "tpu" and jnp.finfo(matrix.dtype).bits > 32:
-        raise ValueError(
-            f"a TPU cannot decompose {matrix.dtype}: it only emulates double precision, and its "
-            "eigensolver stops at single. Cast the input to 32 bits, or put it on a CPU"
-        )
 
 
 def finite(matrix: Array) -> Array:

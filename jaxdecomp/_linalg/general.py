@@ -57,7 +57,10 @@ def full_eig(matrix: Array, left: bool = False, mixed: Array | None = None) -> l
         found = scipy.linalg.eig(matrix, left=left, check_finite=False)
         values, *vectors = (x.astype(np.promote_types(matrix.dtype, np.complex64)) for x in found)
     else:
-        call, cost = partial(lax.linalg.eig, compute_left_eigenvectors=left), 25 * len(matrix) ** 3
+        # We rely on LAPACK's exact conjugates. cuSOLVER is slower too, up to about 1000 rows.
+        library = lax.linalg.EigImplementation.LAPACK
+        call = partial(lax.linalg.eig, compute_left_eigenvectors=left, implementation=library)
+        cost = 25 * len(matrix) ** 3
         values, *vectors = on_whole_batch(lambda stack: library_call(call, stack, cost))(matrix)
     return [values, *map(reflected, vectors)]
 

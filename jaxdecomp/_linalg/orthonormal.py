@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from jax import Array
 
-from jaxdecomp._backend import on_host, repeat, xp
+from jaxdecomp._backend import lazy_select, on_host, repeat, xp
 from jaxdecomp._linalg.full import cholesky, inverse_cholesky
 from jaxdecomp._linalg.products import (
     everywhere,
@@ -112,7 +112,11 @@ def _by_cholesky(block: Array, margin: float, weighted: Weighted) -> tuple[Array
     # A pass over nearly orthogonal columns leaves them orthonormal to rounding.
     (overlaps,) = reduce_columns([xp.triu(squared(gram - identity))])
     gram += identity * _is_rough(largest(overlaps), len(gram)) * (margin * epsilon(gram.dtype))
-    return matmul(block, unit[:, None] * _inverse_factor(gram)), overlaps, squares
+    factor = _inverse_factor(gram)
+    if weighted is not unweighted:  # near the null space of B, the products cancel, and err by more
+        is_indefinite = ~everywhere(xp.isfinite(factor))
+        factor = lazy_select(is_indefinite, lambda: _inverse_factor(gram + identity / 16), factor)
+    return matmul(block, unit[:, None] * factor), overlaps, squares
 
 
 def _by_newton(block: Array, weighted: Weighted) -> tuple[Array, Array]:

@@ -4,6 +4,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxdecomp._backend import constant, xp
+from jaxdecomp._jax.platform import platform
 from jaxdecomp._linalg.products import column_lengths, reduce_columns
 
 
@@ -11,8 +12,17 @@ def epsilon(dtype: DTypeLike) -> float:
     return float(xp.finfo(dtype).eps)
 
 
+def refuse_double_on_tpu(matrix: Array) -> None:
+    if platform() == "tpu" and xp.finfo(matrix.dtype).bits > 32:
+        raise ValueError(
+            f"a TPU cannot decompose {matrix.dtype}: it only emulates double precision, and its "
+            "eigensolver stops at single. Cast the input to 32 bits, or put it on a CPU"
+        )
+
+
 def power_of_two(size: Array) -> Array:
     """A constant near `size` that divides without rounding; 1 if `size` is zero or not finite."""
+    refuse_double_on_tpu(size)  # which cannot read its bits
     size = constant(size)
     info = xp.finfo(size.dtype)
     exponent_mask = ((1 << info.nexp) - 1) << info.nmant
@@ -32,11 +42,12 @@ def scaled_lengths(block: Array) -> Array:
 
 
 def reciprocal(x: Array, where: ArrayLike | None = None) -> Array:
-    """1 / x where `where` holds (by default, where x is not zero) and 0 elsewhere.
+    """1 / x where `where` holds (by default, where that cannot overflow) and 0 elsewhere.
 
     The inner selection keeps the derivative finite in the masked places.
     """
-    where = x != 0 if where is None else where
+    if where is None:  # XLA flushes subnormals on a CPU, but NumPy and CUDA keep them
+        where = ~(xp.abs(x) < xp.finfo(x.dtype).tiny)
     return xp.where(where, 1 / xp.where(where, x, 1), 0)
 
 

@@ -8,9 +8,10 @@ from jax import Array, lax
 
 from jaxdecomp._backend import branch, on_host
 from jaxdecomp._jax.platform import on_cpu
-from jaxdecomp._linalg.full import JACOBI_COUNT, finite, refuse_double_on_tpu
+from jaxdecomp._linalg.full import JACOBI_COUNT, finite
 from jaxdecomp._linalg.jacobi import jacobi_svd
 from jaxdecomp._linalg.products import adjoint
+from jaxdecomp._linalg.scaling import refuse_double_on_tpu
 from jaxdecomp._linalg.stacks import in_chunks, library_call, on_whole_batch
 
 # In a large batch, Jacobi rotations win up to this shape.

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxdecomp._backend import (
     barrier,
@@ -30,6 +30,8 @@ _PADDED_FROM = 64
 
 # Above this many entries, the time of a branch is lost in that of a product.
 _MAX_COPIED = 2**28
+# Up to this many, a complex matrix is copied into its real and imaginary parts.
+_MAX_SPLIT = 2**26
 
 
 def _times(matrix: Array, block: Array) -> Array:
@@ -77,7 +79,11 @@ class Dense(Operator):
         return _adjoint_times(self.entries(), block)
 
     def prepared(self, adjoint: bool = True) -> "Dense":
-        return Dense(self.entries(), spread=self.spread)
+        matrix = self.entries()
+        is_slow = xp.iscomplexobj(matrix) and on_cpu() and not on_host()
+        if is_slow and not self.sharded and _PADDED_FROM**2 <= matrix.size <= _MAX_SPLIT:
+            return _Split(matrix, xp.hstack([matrix.real, matrix.imag]))
+        return Dense(matrix, spread=self.spread)
 
     def entries(self) -> Array:
         return self.matrix
@@ -115,6 +121,25 @@ class Dense(Operator):
         if on_host() or self.sharded or view.shape[0] < 2 * _SLAB_LENGTH:
             return _whole_gram(view)
         return by_platform(lambda: _gram_in_slabs(view), lambda: _whole_gram(view))
+
+
+@pytree
+class _Split(Dense):
+    """On a CPU, XLA multiplies by [Re A, Im A] several times as fast as by a complex A."""
+
+    parts: Array
+
+    def prepared(self, adjoint: bool = True) -> Dense:
+        return self
+
+    def matmul(self, block: Array) -> Array:
+        real_form = xp.block([[block.real, block.imag], [-block.imag, block.real]])
+        return lax.complex(*xp.split(_times(self.parts, barrier(real_form)), 2, axis=1))
+
+    def rmatmul(self, block: Array) -> Array:
+        images = _adjoint_times(self.parts, xp.hstack([block.real, block.imag]))
+        first, second = xp.split(lax.complex(*xp.split(images, 2, axis=1)), 2)
+        return first - 1j * second
 
 
 def sum_over_slabs(f: Callable[[Any], Any], tree: Any, length: int, axis: int, size: int) -> Any:

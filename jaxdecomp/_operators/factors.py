@@ -116,7 +116,7 @@ def _splu(matrix: Any, **options: Any) -> Any:
     try:
         return scipy.sparse.linalg.splu(matrix, relax=1, panel_size=4, **options)
     except RuntimeError as error:
-        if "singular" not in str(error):
+        if not any(words in str(error) for words in ("singular", "failed to factorize")):
             raise
         return None
 

@@ -9,10 +9,12 @@ from jax import Array
 from jaxdecomp._backend import repeat, xp
 from jaxdecomp._jax.pytree import pytree
 from jaxdecomp._linalg.products import column_lengths, largest
+from jaxdecomp._linalg.random import random_block
 from jaxdecomp._linalg.scaling import epsilon
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.factors import DenseFactors, SparseFactors
 from jaxdecomp._operators.views import widened
+from jaxdecomp._rounding import OVERLOOKED
 
 # In roundings of each row, what a residual may always be.
 _FLOOR = 8
@@ -48,9 +50,13 @@ class Inverse(Operator):
         is_sparse: bool,
         nudge: float = 0.0,
     ) -> "Inverse":
-        """The diagonal moves by `nudge` roundings. If it is singular even so, solves give NaN."""
+        """The diagonal moves by `nudge` roundings. If it is singular even so, solves give NaN.
+
+        It always moves a little, since SuperLU can crash where a pivot is not even stored.
+        """
         sizes = xp.where(sizes > 0, sizes, 1)
-        moves, n = nudge * epsilon(sizes.dtype) * sizes[:, 0], len(sizes)
+        eps, n = epsilon(sizes.dtype), len(sizes)
+        moves = max(nudge, eps**2) * eps * sizes[:, 0]
         if solve is None and is_sparse:
             mass = scipy.sparse.eye_array(n) if b is None else b.compressed()
             solve = SparseFactors.of(
@@ -70,12 +76,12 @@ class Inverse(Operator):
         return np.result_type(self.a.dtype, self.sigma.dtype, self.rough.dtype)
 
     def matmul(self, block: Array) -> Array:
-        return self._solve(block, adjoint=False)
+        return self._solve(block, adjoint=False).solution
 
     def rmatmul(self, block: Array) -> Array:
-        return self._solve(block, adjoint=True)
+        return self._solve(block, adjoint=True).solution
 
-    def _solve(self, rhs: Array, adjoint: bool) -> Array:
+    def _solve(self, rhs: Array, adjoint: bool) -> _Refinement:
         def times(operator: Operator | None, block: Array) -> Array:
             if operator is None:
                 return block
@@ -95,4 +101,18 @@ class Inverse(Operator):
 
         rhs, infinite = rhs.astype(self.dtype, copy=False), xp.full_like(self.tol, xp.inf)
         first = _Refinement(xp.zeros_like(rhs), rhs, infinite, xp.bool_(True), xp.int32(0))
-        return repeat(lambda state: state.is_open, refine, first).solution
+        return repeat(lambda state: state.is_open, refine, first)
+
+
+def is_inverse(point: tuple[Operator, Operator, Operator | None, Array, Array]) -> Array:
+    """Whether refinement turns the user's solve into (A − σB)⁻¹, along every direction.
+
+    One that skips a direction, as a pseudo-inverse does, would hide that value.
+    """
+    solve, a, b, sigma, seed = point
+    (n, _), dtype = a.shape, xp.result_type(a.dtype, sigma, solve.dtype)
+    probes = random_block(seed, (n, 2), dtype)
+    images = (widened(x, dtype).matmul(probes) if x else probes for x in (a, b))
+    size = largest(xp.abs(next(images)) + xp.abs(sigma * next(images))) * n**0.5
+    tol, sizes = xp.full_like(size, OVERLOOKED / n**0.5), xp.full((n, 1), size)
+    return Inverse.of(a, b, sigma, sizes, tol, solve, False)._solve(probes, False).excess <= _FLOOR

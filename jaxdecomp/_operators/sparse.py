@@ -30,7 +30,8 @@ from jaxdecomp._operators.base import Operator
 Slots = Array | tuple[Array, ...]
 
 _MAX_WIDTH = 32
-_SHORT_SUM = 128  # the most terms that SciPy may add in single precision
+_SHORT_SUM = 128  # the most terms that SciPy may add one by one
+_PIECE = 16  # a longer row is summed in pieces of this many
 _CHUNKS_PER_STEP = 1024
 _RUN = 64  # chunks that are summed before a scatter
 
@@ -176,19 +177,40 @@ class Sparse(Operator):
         return Sparse(data, rows, columns, self.size, sorted_by_row=True), first
 
 
+def _with_short_rows(matrix: Any, longest: int = _SHORT_SUM) -> list[Any]:
+    """Factors of a CSR matrix, the first to apply first: its rows cut into pieces, and their sums.
+
+    SciPy adds term by term, and on repeated values that error grows with their number.
+    """
+    starts = matrix.indptr
+    counts = np.where(np.diff(starts) > longest, -(-np.diff(starts) // _PIECE), 1)
+    if counts.max() == 1:
+        return [matrix]
+    firsts = np.append(0, np.cumsum(counts)).astype(starts.dtype)
+    pieces = np.arange(firsts[-1], dtype=starts.dtype)
+    cuts = np.repeat(starts[:-1], counts) + _PIECE * (pieces - np.repeat(firsts[:-1], counts))
+    cut = matrix.data, matrix.indices, np.append(cuts, starts[-1])
+    sums = scipy.sparse.csr_array((np.ones(len(pieces), matrix.dtype), pieces, firsts))
+    return [
+        scipy.sparse.csr_array(cut, (len(pieces), matrix.shape[1])),
+        *_with_short_rows(sums, _PIECE),
+    ]
+
+
 @pytree
 class Compressed(Operator):
-    """On the host, SciPy multiplies. It adds term by term, so long sums take double precision."""
+    """On the host, SciPy multiplies."""
 
     matrix: Any
 
     @functools.cached_property
-    def _for_sums(self) -> tuple[Any, ...]:
-        """Along the rows, and along the columns."""
-        matrix = self.matrix
-        longest = np.diff(matrix.indptr).max(), np.bincount(matrix.indices).max(initial=0)
-        wide = as_double(matrix) if max(longest) > _SHORT_SUM else matrix
-        return tuple(wide if count > _SHORT_SUM else matrix for count in longest)
+    def _forward(self) -> list[Any]:
+        return _with_short_rows(self.matrix)
+
+    @functools.cached_property
+    def _backward(self) -> list[Any]:
+        is_short = np.bincount(self.matrix.indices).max(initial=0) <= _SHORT_SUM
+        return [self.matrix.T] if is_short else _with_short_rows(self.matrix.T.tocsr())
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -199,11 +221,10 @@ class Compressed(Operator):
         return self.matrix.dtype
 
     def matmul(self, block: Array) -> Array:
-        return (self._for_sums[0] @ block).astype(np.result_type(self.dtype, block), copy=False)
+        return functools.reduce(lambda x, factor: factor @ x, self._forward, block)
 
     def rmatmul(self, block: Array) -> Array:
-        image = (self._for_sums[1].T @ block.conj()).conj()
-        return image.astype(np.result_type(self.dtype, block), copy=False)
+        return functools.reduce(lambda x, factor: factor @ x, self._backward, block.conj()).conj()
 
     def entries(self) -> Array:
         return self.matrix.toarray()

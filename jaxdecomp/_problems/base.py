@@ -11,15 +11,18 @@ from jax.typing import ArrayLike
 
 from jaxdecomp._backend import on_host, xp
 from jaxdecomp._jax.pytree import pytree, static
-from jaxdecomp._jax.rules import linear_solve
+from jaxdecomp._jax.rules import deferred, linear_solve
 from jaxdecomp._linalg.conjugate_residual import Descent
 from jaxdecomp._linalg.dense import Decomposition
 from jaxdecomp._linalg.products import column_squares, reduce_columns
 from jaxdecomp._linalg.random import fold, random_block, seed_from
+from jaxdecomp._linalg.scaling import epsilon
 from jaxdecomp._operators.base import Operator
+from jaxdecomp._operators.inverse import is_inverse
 from jaxdecomp._operators.sparse import Compressed
 from jaxdecomp._operators.validation import Validation, mixture_error, with_mixture
-from jaxdecomp._rounding import FLOOR, NULL, Residuals, Rounding, Sides
+from jaxdecomp._rounding import FLOOR, MAX_FLOOR, NULL, Residuals, Rounding, Sides
+from jaxdecomp._status import Status
 from jaxdecomp._subspace.clusters import Resolution
 from jaxdecomp._subspace.subspace import Subspace
 
@@ -161,6 +164,15 @@ class Problem(abc.ABC):
         """On the host, with each sparse matrix as one of SciPy's."""
         return dataclasses.replace(self, operator=Compressed(self.operator.compressed()))
 
+    def with_solve(self, solve: Operator | None, a: Operator, b: Operator | None) -> Self:
+        """With the user's `solve`, which is refused unless it inverts a − σ b."""
+        if solve is None:
+            return self
+        sigma = xp.zeros_like(self.shift) if self.sigma is None else self.sigma
+        is_right = deferred(is_inverse, (solve, a, b, sigma, self.settings.seed(3)))
+        validation = self.validation.refusing(~is_right, Status.WRONG_SOLVE)
+        return dataclasses.replace(self, validation=validation, inverse=solve)
+
     def no_pairs(self) -> Pairs:
         """Zeros that have not converged."""
         zeros, none = xp.zeros(self.k, self.shift.dtype), xp.int32(0)
@@ -246,7 +258,10 @@ class Problem(abc.ABC):
         """
         tol, size = self.settings.tol, xp.abs(values + self.shift)
         relevant = xp.minimum(xp.minimum(size, xp.abs(values)), width)
-        return xp.maximum(tol * relevant, xp.minimum(tol, self.validation.eps / 8) * size)
+        allowed = xp.maximum(tol * relevant, xp.minimum(tol, self.validation.eps / 8) * size)
+        if self.sigma is None:
+            return allowed
+        return allowed + MAX_FLOOR * epsilon(tol.dtype) * xp.abs(self.sigma)  # A − σB is rounded
 
     def sizes(self, rounding: Rounding, values: Array, vectors: Sides) -> Array:
         return rounding.sizes(vectors)

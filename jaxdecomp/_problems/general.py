@@ -92,9 +92,10 @@ class General(Problem):
         if sigma is not None:
             sigma = sigma / problem.value_unit
             validation = validation.refusing(~xp.isfinite(sigma), Status.NOT_FINITE)
-        factored = mass if sigma is None and mass else self
-        solve = solve and Scaled(solve, factored.validation.scale).prepared()
-        return dataclasses.replace(problem, validation=validation, sigma=sigma, inverse=solve)
+        problem = dataclasses.replace(problem, validation=validation, sigma=sigma)
+        a, b = (mass, None) if sigma is None and mass else (self, mass)
+        solve = solve and Scaled(solve, a.validation.scale).prepared()
+        return problem.with_solve(solve, a.operator, b.operator if b else None)
 
     def unprepared(self) -> Self:
         return dataclasses.replace(super().unprepared(), mass=self.mass and self.mass.unprepared())

@@ -82,13 +82,11 @@ class Hermitian(Problem):
         return self._near(sigma / self.validation.scale, solve, units)
 
     def _near(self, sigma: Array, solve: Operator | None, units: Array) -> "Hermitian":
-        return dataclasses.replace(
-            self,
-            validation=self.validation.refusing(~xp.isfinite(sigma), Status.NOT_FINITE),
-            sigma=sigma,
-            inverse=solve
-            and Scaled(congruent(solve, units, self.dtype), self.validation.scale).prepared(False),
-        )
+        validation = self.validation.refusing(~xp.isfinite(sigma), Status.NOT_FINITE)
+        problem = dataclasses.replace(self, validation=validation, sigma=sigma)
+        if solve is not None:
+            solve = Scaled(congruent(solve, units, self.dtype), validation.scale).prepared(False)
+        return problem.with_solve(solve, self.operator, self.mass_operator)
 
     @property
     def mass_operator(self) -> Operator | None:

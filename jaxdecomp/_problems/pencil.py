@@ -25,7 +25,7 @@ from jaxdecomp._linalg.products import (
     matmul,
 )
 from jaxdecomp._linalg.random import random_block
-from jaxdecomp._linalg.scaling import power_of_two, reciprocal
+from jaxdecomp._linalg.scaling import epsilon, power_of_two, reciprocal
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.congruent import congruent
 from jaxdecomp._operators.sparse import Compressed
@@ -35,8 +35,8 @@ from jaxdecomp._rounding import FLOOR, OVERLOOKED, Residuals, Rounding, Sides
 from jaxdecomp._status import Status, fault, first_fault
 from jaxdecomp._subspace.subspace import Subspace
 
-# In roundings of its diagonal, what makes a singular B definite.
-_RIDGE = 8
+# A singular B is made definite by so many roundings of its entries, or if more, of a product.
+_RIDGE, _WORKING_RIDGE = 8, 64
 # The steps in which a B that may be singular must show that it is indefinite.
 _SINGULAR_STEPS = 200
 
@@ -123,7 +123,8 @@ class Pencil(Hermitian):
     def definite_weighted(self, block: Array) -> Array:
         """A row of zeros is exact, and needs far less."""
         eps = self.validation.eps
-        return self.weighted(block) + _RIDGE * eps * (self.masses + eps**2) * block
+        ridge = xp.maximum(_RIDGE * eps, _WORKING_RIDGE * epsilon(eps.dtype) * self.mass_norm)
+        return self.weighted(block) + ridge * (self.masses + eps**2) * block
 
     def weighted(self, block: Array) -> Array:
         return self.mass.matmul(block)

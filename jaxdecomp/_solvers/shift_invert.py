@@ -30,7 +30,7 @@ from jaxdecomp._linalg.scaling import epsilon
 from jaxdecomp._operators.inverse import Inverse
 from jaxdecomp._problems.base import Pairs, Ritz
 from jaxdecomp._problems.hermitian import Hermitian
-from jaxdecomp._rounding import MAX_FLOOR, NULL, ONE_CHECK_FLOOR, OVERLOOKED, Rounding
+from jaxdecomp._rounding import FLOOR, MAX_FLOOR, NULL, ONE_CHECK_FLOOR, OVERLOOKED, Rounding
 from jaxdecomp._solvers.deflated import least_norm, solve_tolerance, tie_widths
 from jaxdecomp._solvers.factored import with_factors
 from jaxdecomp._solvers.lanczos import Goal, lanczos
@@ -101,7 +101,7 @@ class _Nearest(Goal):
         sizes = xp.abs(values)
         relative = xp.minimum(xp.abs((self.sigma + self.problem.shift) * values + 1), 1)
         own = _RUN_SHARE * self.problem.settings.tol * relative + self.floor * sizes
-        return sizes * own + epsilon(sizes.dtype) * sizes[0] + xp.finfo(sizes.dtype).tiny
+        return sizes * own + FLOOR * epsilon(sizes.dtype) * sizes[0] + xp.finfo(sizes.dtype).tiny
 
     def is_swamped(self, values: Array) -> Array:
         return xp.abs(values) < epsilon(values.dtype) ** _SWAMPED * xp.abs(values[0])
@@ -167,7 +167,7 @@ class _State(NamedTuple):
     pairs: Pairs
     duals: Array
     is_locked: Array
-    idle: Array  # runs in a row that have locked nothing
+    idle: Array  # runs in a row that have not locked their nearest pair
     active: Array
 
 
@@ -211,15 +211,19 @@ def pairs_near(problem: Hermitian, rounding: Rounding, inverse: Inverse) -> Pair
             xp.where(is_last, MAX_FLOOR, xp.asarray(ONE_CHECK_FLOOR, sigma.dtype)),
             is_last,
         )
-        # A vector whose mass is rounding error belongs to an infinite value.
+        # An infinite value shows as a mass that is rounding error, or as an error beyond ‖A‖.
+        noise = eps * problem.sizes(verdict.pairs.rounding, ritz.values, ritz.vectors)
         is_finite = column_dots(ritz.vectors[0], goal.weighted(ritz.vectors[0])) < 1.1
-        is_locked = verdict.is_done & is_finite
+        is_locked = (
+            verdict.is_done & is_finite & (noise <= xp.abs(ritz.values) / 10 + rounding.norm)
+        )
         pairs = verdict.pairs._replace(
             converged=everywhere(is_locked) & run.is_whole,
             matvecs=old.matvecs + run.solves + xp.int32(2 * k),
             restarts=old.restarts + run.restarts,
         )
-        idle = xp.where(xp.sum(is_locked) > xp.sum(~is_new), 0, state.idle + 1)
+        has_gained = is_locked[xp.argmax(is_new)] & (xp.sum(is_locked) > xp.sum(~is_new))
+        idle = xp.where(has_gained, 0, state.idle + 1)
         active = ~pairs.converged & (idle < _MAX_IDLE_RUNS) & (pairs.restarts < max_iter)
         duals = ritz.vectors[0] if ritz.duals is None else ritz.duals
         return select(state.active, _State(pairs, duals, is_locked, idle, active), state)
@@ -250,11 +254,13 @@ def solve_near(plan: Plan, problem: Any, pairs: Pairs, rhs: Array) -> tuple[Arra
 
     def solve(problem: Hermitian, pairs: Pairs, rhs: Array) -> Array:
         problem, (kept,), sigma = problem.prepared(), pairs.vectors, problem.sigma
-        widths = tie_widths(problem, pairs)
+        nudge = 2 * _NUDGE * epsilon(rhs.dtype) * problem.system_sizes(pairs)
+        widths = tie_widths(problem, pairs) + nudge
         assert sigma is not None
         if problem.inverse is None:  # C is singular if a value at σ was dropped, so step aside
-            step = 32 * largest(widths)
-            sigma = xp.where(xp.abs(pairs.next_value - sigma) < step / 8, sigma - step, sigma)
+            step = epsilon(sigma.dtype) ** (1 / 3) * largest(problem.system_sizes(pairs))
+            is_at_sigma = xp.abs(pairs.next_value - sigma) < 4 * largest(widths)
+            sigma = xp.where(is_at_sigma, sigma - xp.maximum(step, 32 * largest(widths)), sigma)
         inverse = inverse_at(problem, pairs.rounding, sigma, plan.factors == "sparse")
         deflated = partial(_deflated, inverse, kept, problem.weighted(kept))
         offsets = pairs.values - sigma
