@@ -13,7 +13,9 @@ from jax import Array
 from jaxdecomp._backend import lazy_select, on_host, repeat, xp
 from jaxdecomp._linalg.full import cholesky, inverse_cholesky
 from jaxdecomp._linalg.products import (
+    along_rows,
     everywhere,
+    from_rows,
     inner,
     largest,
     matmul,
@@ -37,15 +39,38 @@ def unweighted(block: Array) -> Array:
     return block
 
 
-class Attempt(NamedTuple):
+class Columns(NamedTuple):
+    """A block and its product with B. Combining both alike spares a new product."""
+
     block: Array
+    dual: Array | None  # for B = I
+
+    @classmethod
+    def of(cls, block: Array, weighted: Weighted) -> "Columns":
+        return cls(block, None if weighted is unweighted else weighted(block))
+
+    @property
+    def weighted(self) -> Array:
+        return self.block if self.dual is None else self.dual
+
+    @property
+    def gram(self) -> Array:
+        return inner(self.block, self.weighted)
+
+    def times(self, factor: Array) -> "Columns":
+        dual = None if self.dual is None else matmul(self.dual, factor)
+        return Columns(matmul(self.block, factor), dual)
+
+
+class Attempt(NamedTuple):
+    columns: Columns
     rough: Array  # for each column, whether it may depend on those before it
     again: Array  # whether it needs another pass
     passes: Array
 
     @classmethod
-    def of(cls, block: Array) -> "Attempt":
-        return cls(block, xp.zeros(block.shape[1], bool), xp.bool_(True), xp.int32(0))
+    def of(cls, columns: Columns) -> "Attempt":
+        return cls(columns, xp.zeros(columns.block.shape[1], bool), xp.bool_(True), xp.int32(0))
 
 
 def orthonormalize(
@@ -59,53 +84,54 @@ def orthonormalize(
     """
 
     def one_pass(state: Attempt) -> Attempt:
-        block = _stirred(state, seed)
-        block = project(block) if project else block
+        block = _stirred(state, seed, unweighted).block
+        columns = Columns.of(project(block) if project else block, weighted)
         margin = 32 * block.shape[1] + len(block) ** 0.5
-        block, overlaps, squares = _by_cholesky(block, margin, weighted)
+        factor, overlaps, squares = _by_cholesky(columns, margin)
         # What a pass takes from a column leaves its own rounding error behind.
-        is_clean = (overlaps <= _CLEAN) & (
-            (squares > 0.25) & (state.passes > 0) if project else True
-        )
-        return Attempt(
-            block, _is_rough(overlaps, len(overlaps)), ~everywhere(is_clean), state.passes + 1
-        )
+        is_clean = overlaps <= _CLEAN
+        if project:
+            is_clean &= (squares > 0.25) & (state.passes > 0)
+        rough, columns = _is_rough(overlaps, len(overlaps)), Columns(columns.block, None)
+        return Attempt(columns.times(factor), rough, ~everywhere(is_clean), state.passes + 1)
 
-    return until_smooth(one_pass, block * (1 / column_scales(block)))
-
-
-def until_smooth(one_pass: Callable[[Attempt], Attempt], block: Array) -> Array:
-    return repeat(lambda x: x.again & (x.passes < _MAX_PASSES), one_pass, Attempt.of(block)).block
+    return until_smooth(one_pass, Columns(block * (1 / column_scales(block)), None)).block
 
 
-def reorthogonalize(
-    seed: Array, project: Project, state: Attempt, weighted: Weighted = unweighted
-) -> Attempt:
-    """One pass, with one library call, on a block that has been projected once."""
-    block = _stirred(state, seed)
-    margin = 4 * block.shape[1] + len(block) ** 0.5
-    block, rough = _by_newton(project(_by_cholesky(block, margin, weighted)[0]), weighted)
-    return Attempt(block, xp.full(block.shape[1], rough), rough, state.passes + 1)
+def until_smooth(one_pass: Callable[[Attempt], Attempt], columns: Columns) -> Columns:
+    first = Attempt.of(columns)
+    return repeat(lambda x: x.again & (x.passes < _MAX_PASSES), one_pass, first).columns
 
 
-def _stirred(state: Attempt, seed: Array) -> Array:
-    block, needed = state.block, state.rough
+def reorthogonalize(seed: Array, rows: Array, weighted: Weighted, state: Attempt) -> Attempt:
+    """One pass, with one library call, on a block that has been projected off the `rows` once."""
+    columns = _stirred(state, seed, weighted)
+    length, width = columns.block.shape
+    columns = columns.times(_by_cholesky(columns, 4 * width + length**0.5)[0])
+    outside = columns.block - from_rows(rows, along_rows(rows, columns.weighted))
+    columns, rough = _by_newton(Columns.of(outside, weighted))
+    return Attempt(columns, xp.full(width, rough), rough, state.passes + 1)
+
+
+def _stirred(state: Attempt, seed: Array, weighted: Weighted) -> Columns:
+    block, needed = state.columns.block, state.rough
     if on_host() and not needed.any():
-        return block
+        return state.columns
     noise = random_block(fold(seed, state.passes), (len(block), block.shape[1]), block.dtype)
-    return xp.where(needed, block + epsilon(block.dtype) / 8 * noise, block)
+    return Columns.of(xp.where(needed, block + epsilon(block.dtype) / 8 * noise, block), weighted)
 
 
 def _is_rough(overlaps: Array, width: int) -> Array:
     return overlaps > 0.125 / width
 
 
-def _by_cholesky(block: Array, margin: float, weighted: Weighted) -> tuple[Array, Array, Array]:
-    """A pass, shifted by `margin` eps if some column is rough.
+def _by_cholesky(columns: Columns, margin: float) -> tuple[Array, Array, Array]:
+    """The factor of a pass, shifted by `margin` eps if some column is rough.
 
     Also for each column, its squared cosines with those before it, summed, and its squared norm.
     """
-    gram, identity = inner(block, weighted(block)), xp.eye(block.shape[1], dtype=block.dtype)
+    gram = columns.gram
+    identity = xp.eye(len(gram), dtype=gram.dtype)
     (squares,) = reduce_columns([gram.real * identity.real])
     unit = reciprocal(xp.sqrt(squares))
     gram = gram * unit * unit[:, None]
@@ -113,20 +139,24 @@ def _by_cholesky(block: Array, margin: float, weighted: Weighted) -> tuple[Array
     (overlaps,) = reduce_columns([xp.triu(squared(gram - identity))])
     gram += identity * _is_rough(largest(overlaps), len(gram)) * (margin * epsilon(gram.dtype))
     factor = _inverse_factor(gram)
-    if weighted is not unweighted:  # near the null space of B, the products cancel, and err by more
+    if columns.dual is not None:  # near the null space of B, the products cancel, and err by more
         is_indefinite = ~everywhere(xp.isfinite(factor))
         factor = lazy_select(is_indefinite, lambda: _inverse_factor(gram + identity / 16), factor)
-    return matmul(block, unit[:, None] * factor), overlaps, squares
+    return unit[:, None] * factor, overlaps, squares
 
 
-def _by_newton(block: Array, weighted: Weighted) -> tuple[Array, Array]:
+def _by_newton(columns: Columns) -> tuple[Columns, Array]:
     """A pass that takes the inverse factor by Newton's method, and whether that was too far off."""
-    gram, identity = inner(block, weighted(block)), xp.eye(block.shape[1], dtype=block.dtype)
+    gram = columns.gram
+    identity = xp.eye(len(gram), dtype=gram.dtype)
+    (squares,), eps = totals(squared(gram - identity)), epsilon(gram.dtype)
+    if on_host() and squares <= len(gram) * (4 * eps) ** 2:  # the pass would only round again
+        return columns, xp.bool_(False)
     upper = xp.triu(xp.ones_like(gram)) - identity / 2
     factor = identity - upper * (gram - identity)
     factor -= matmul(factor, upper * (inner(factor, matmul(gram, factor)) - identity))
-    rough = totals(squared(gram - identity))[0] > epsilon(block.dtype) ** 0.5
-    return matmul(block, xp.where(rough, identity, factor)), rough
+    rough = squares > eps**0.5
+    return columns.times(xp.where(rough, identity, factor)), rough
 
 
 def _inverse_factor(gram: Array) -> Array:

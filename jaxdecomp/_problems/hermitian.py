@@ -13,6 +13,7 @@ from jaxdecomp._linalg.conjugate_gradient import conjugate_gradient
 from jaxdecomp._linalg.conjugate_residual import Descent
 from jaxdecomp._linalg.dense import Decomposition, dense_eigh
 from jaxdecomp._linalg.diagonal import scaled
+from jaxdecomp._linalg.orthonormal import Weighted, unweighted
 from jaxdecomp._linalg.products import hermitian_part, inner, largest, matmul, project_out, squared
 from jaxdecomp._linalg.scaling import epsilon, reciprocal
 from jaxdecomp._operators.base import HermitianPart, Operator, Scaled
@@ -97,9 +98,9 @@ class Hermitian(Problem):
         """The size of each row of B."""
         return 1.0
 
-    def definite_weighted(self, block: Array) -> Array:
+    def metric(self) -> Weighted:
         """`weighted`, by a B that is moved by a rounding error so that it is not singular."""
-        return block
+        return unweighted
 
     def source_weighted(self, block: Array) -> Array:
         return block

@@ -9,6 +9,7 @@ judged on unit vectors as for A alone, and B adds eps·|λ|·‖B‖ to that.
 import dataclasses
 from typing import ClassVar, Self
 
+import scipy.sparse
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -17,6 +18,7 @@ from jaxdecomp._jax.pytree import pytree
 from jaxdecomp._jax.rules import deferred
 from jaxdecomp._linalg.conjugate_residual import conjugate_residual
 from jaxdecomp._linalg.full import inverse_cholesky
+from jaxdecomp._linalg.orthonormal import Weighted
 from jaxdecomp._linalg.products import (
     column_lengths,
     column_squares,
@@ -120,11 +122,14 @@ class Pencil(Hermitian):
     def mass_rows(self) -> Array:
         return self.masses
 
-    def definite_weighted(self, block: Array) -> Array:
+    def metric(self) -> Weighted:
         """A row of zeros is exact, and needs far less."""
         eps = self.validation.eps
         ridge = xp.maximum(_RIDGE * eps, _WORKING_RIDGE * epsilon(eps.dtype) * self.mass_norm)
-        return self.weighted(block) + ridge * (self.masses + eps**2) * block
+        ridge = ridge * (self.masses + eps**2)
+        if isinstance(self.mass, Compressed):
+            return Compressed(self.mass.matrix + scipy.sparse.diags_array(ridge[:, 0])).matmul
+        return lambda block: self.weighted(block) + ridge * block
 
     def weighted(self, block: Array) -> Array:
         return self.mass.matmul(block)
@@ -180,7 +185,7 @@ def _normalised(vectors: Sides) -> tuple[Sides, Array]:
 
 
 def _probes_and_norm(mass: Hermitian) -> tuple[Array, Array]:
-    probes = random_block(mass.settings.seed(7), (mass.lengths[0], 2), mass.operator.dtype)
+    probes = random_block(mass.settings.seed(7), (mass.lengths[0], 1), mass.operator.dtype)
 
     def power_step(_: Array, block: Array) -> Array:
         return mass.operator.matmul(block * reciprocal(column_lengths(block)))
@@ -198,7 +203,7 @@ def _examine_entries(mass: Hermitian) -> tuple[Array, Array | None, Array]:
 def _examine(mass: Hermitian) -> tuple[Array, Array | None, Array]:
     """The same from products: a random system has a solution only if B is definite."""
     probes, norm = _probes_and_norm(mass)
-    probes, tol = xp.where(mass.usable, probes, 0), OVERLOOKED / len(probes) ** 0.5
+    probes, tol = xp.where(mass.usable, probes, 0), OVERLOOKED**2 / len(probes) ** 0.5
     least = FLOOR * mass.flat_rounding().eps
 
     def product(block: Array) -> Array:

@@ -15,7 +15,7 @@ from jax import Array
 
 from jaxdecomp._backend import in_use, loop, repeat, set_rows, when, xp
 from jaxdecomp._linalg.general import invariant_basis, ranked_eig, untied
-from jaxdecomp._linalg.orthonormal import reorthogonalize, until_smooth
+from jaxdecomp._linalg.orthonormal import Columns, reorthogonalize, until_smooth, unweighted
 from jaxdecomp._linalg.products import (
     along_rows,
     column_squares,
@@ -24,7 +24,6 @@ from jaxdecomp._linalg.products import (
     inner,
     largest,
     matmul,
-    outside_rows,
     totals,
 )
 from jaxdecomp._linalg.random import fold, random_block
@@ -77,8 +76,8 @@ class _State(NamedTuple):
 
 def _expanded(problem: General, seed: Array, krylov: _Krylov) -> _Krylov:
     basis, projected, remainder, coupling, filled, start, is_fresh, past = krylov
-    one_pass = partial(reorthogonalize, seed, partial(outside_rows, in_use(basis, filled)))
-    block, width = until_smooth(one_pass, remainder), remainder.shape[1]
+    one_pass = partial(reorthogonalize, seed, in_use(basis, filled), unweighted)
+    block, width = until_smooth(one_pass, Columns(remainder, None)).block, remainder.shape[1]
     basis, beta = set_rows(basis, filled, block.T), inner(block, remainder)
     image, grown = problem.operator.matmul(block), in_use(basis, filled + width)
     column = along_rows(grown, image)
@@ -130,7 +129,7 @@ def _tested(
     wanted = untied(krylov.projected, values[:k], vectors[:, :k], widths)[0]
     last = matmul(krylov.coupling, xp.hstack([wanted, vectors[:, k:]]))
     allowed = 0.8 * tolerances + eps * norm + xp.finfo(eps.dtype).tiny
-    ratios = residual_norms(krylov.remainder, last) / allowed
+    ratios = residual_norms(Columns(krylov.remainder, None), last) / allowed
     cycle = Cycle.of(values, vectors, krylov.start, krylov.coupling, krylov.remainder)
 
     def exclusion() -> tuple[Array, Array]:

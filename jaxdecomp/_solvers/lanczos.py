@@ -14,6 +14,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -22,6 +23,7 @@ from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._linalg.full import partial_eigh
 from jaxdecomp._linalg.orthonormal import (
     Attempt,
+    Columns,
     Weighted,
     reorthogonalize,
     until_smooth,
@@ -31,7 +33,6 @@ from jaxdecomp._linalg.products import (
     adjoint,
     along_rows,
     from_rows,
-    inner,
     largest,
     matmul,
     reduce_columns,
@@ -53,15 +54,17 @@ _TIED_SHARE = 0.01
 class Krylov(NamedTuple):
     basis: Array  # the vectors, as rows; those not in use are zero
     projected: Array  # T, whose upper triangle is filled in only for new blocks
-    remainder: Array  # R
+    remainder: Columns  # R
     filled: Array
     retry: Attempt | None = None  # on an accelerator, a block that needs another pass
 
     @classmethod
-    def starting(cls, block: Array, size: int) -> "Krylov":
-        basis, projected = (xp.zeros((size, n), block.dtype) for n in (len(block), size))
-        retry = None if on_cpu() else Attempt.of(block)
-        return cls(basis, projected, block, xp.int32(0), retry)
+    def starting(cls, first: Columns, size: int) -> "Krylov":
+        basis, projected = (
+            xp.zeros((size, n), first.block.dtype) for n in (len(first.block), size)
+        )
+        retry = None if on_cpu() else Attempt.of(first)
+        return cls(basis, projected, first, xp.int32(0), retry)
 
     @property
     def hermitian(self) -> Array:
@@ -104,9 +107,15 @@ class Goal:
     def count(self) -> int:
         return self.problem.k
 
-    def weighted(self, block: Array) -> Array:
+    @property
+    def weighted(self) -> Weighted:
         """M is Hermitian in this inner product."""
-        return block
+        return unweighted
+
+    @property
+    def has_costly_steps(self) -> bool:
+        """Whether a test after each step costs less than a step too many."""
+        return False
 
     def unfiltered(self, values: Array) -> tuple[Array, ArrayLike]:
         """The problem's values, and the factor by which M has magnified their residuals."""
@@ -135,31 +144,27 @@ def expand(
     usable: ArrayLike = True,
     weighted: Weighted = unweighted,
 ) -> Krylov:
-    """One Lanczos step, with full reorthogonalisation."""
+    """One Lanczos step, with full reorthogonalisation. M x is `product(weighted(x))`."""
     basis, projected, remainder, filled, retry = krylov
-    known = in_use(basis, filled)
-
-    def outside(block: Array) -> Array:
-        return block - from_rows(known, along_rows(known, weighted(block)))
-
-    one_pass = partial(reorthogonalize, seed, outside, weighted=weighted)
+    one_pass = partial(reorthogonalize, seed, in_use(basis, filled), weighted)
     if retry is None:
-        block, added = until_smooth(one_pass, remainder), xp.bool_(True)
+        new, added = until_smooth(one_pass, remainder), xp.bool_(True)
     else:  # the host would wait at a test, so a rough block adds nothing, and is taken again
-        retry = one_pass(retry._replace(block=select(retry.again, retry.block, remainder)))
+        retry = one_pass(retry._replace(columns=select(retry.again, retry.columns, remainder)))
         retry = retry._replace(again=batch_max(retry.again & usable))
-        block, added = xp.where(retry.again, 0, retry.block), ~retry.again
-    image, basis = product(block), set_rows(basis, filled, block.T)
-    grown = in_use(basis, filled + block.shape[1])
+        added = ~retry.again
+        new = jax.tree.map(lambda x: xp.where(added, x, 0), retry.columns)
+    image, basis = product(new.weighted), set_rows(basis, filled, new.block.T)
+    grown = in_use(basis, filled + image.shape[1])
     column = along_rows(grown, weighted(image))
-    remainder = select(added, image - from_rows(grown, column), remainder)
+    remainder = select(added, Columns.of(image - from_rows(grown, column), weighted), remainder)
     projected = set_rows(projected, filled, adjoint(column))
-    return Krylov(basis, projected, remainder, filled + added * xp.int32(block.shape[1]), retry)
+    return Krylov(basis, projected, remainder, filled + added * xp.int32(image.shape[1]), retry)
 
 
-def residual_norms(remainder: Array, last: Array, weighted: Weighted = unweighted) -> Array:
+def residual_norms(remainder: Columns, last: Array) -> Array:
     """‖R y‖ for each column y of `last`, the Ritz coefficients along the last block."""
-    images = matmul(inner(remainder, weighted(remainder)), last)
+    images = matmul(remainder.gram, last)
     return xp.sqrt(xp.abs(reduce_columns([(last.conj() * images).real])[0]))
 
 
@@ -173,7 +178,8 @@ def steps_needed(before: Array, ratio: Array, taken: ArrayLike, least: int, most
 def krylov_space(problem: Problem, block: int, size: int) -> Krylov:
     """A full basis from a random block, with no test and no restart."""
     seed, product = problem.settings.seed(4), problem.prepared().hermitian_form
-    first = Krylov.starting(random_block(seed, (problem.lengths[0], block), problem.dtype), size)
+    start = random_block(seed, (problem.lengths[0], block), problem.dtype)
+    first = Krylov.starting(Columns(start, None), size)
     steps = size // block
     return loop(steps, lambda i, x: expand(product, fold(seed, i), x), first._replace(retry=None))
 
@@ -215,14 +221,15 @@ def lanczos(
         own_values, coefficients = own_values[best], vectors[:, best]
 
         last = get_rows(coefficients, xp.maximum(krylov.filled - block, 0), block)[:, :k]
-        residuals = residual_norms(krylov.remainder, last, goal.weighted)
+        residuals = residual_norms(krylov.remainder, last)
         ratio = largest(residuals / goal.allowed(own_values, extremes, state.restarts, block))
         ratio = xp.where(krylov.filled < keep, xp.inf, ratio)
 
         matvecs = state.matvecs + (problem.usable & (state.ratio > 1)) * xp.int32(block) * steps
         total, restarts = state.total_steps + steps, state.restarts + is_full
         # A test takes about as long as a step for every so many vectors.
-        steps = steps_needed(state.ratio, ratio, steps, 1 + size // (6 * block), size)
+        least, most = (1, 1) if goal.has_costly_steps else (1 + size // (6 * block), size)
+        steps = steps_needed(state.ratio, ratio, steps, least, most)
         return _State(
             krylov, own_values, coefficients, extremes, ratio, matvecs, steps, total, restarts
         )
@@ -235,7 +242,7 @@ def lanczos(
     max_steps = (xp.minimum(max_restarts, 2**20) + 4) * size
     start = xp.zeros((n, 0), problem.dtype) if start is None else start
     first = _State(
-        Krylov.starting(fill_block(start, block, seed), size),
+        Krylov.starting(Columns.of(fill_block(start, block, seed), goal.weighted), size),
         values=xp.zeros(keep, real),
         coefficients=xp.zeros((size, keep), problem.dtype),
         extremes=xp.full(2, -xp.inf, real),

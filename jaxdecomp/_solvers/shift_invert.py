@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from jaxdecomp._backend import for_columns, in_use, repeat, select, xp
+from jaxdecomp._backend import for_columns, in_use, on_host, repeat, select, xp
 from jaxdecomp._linalg.dense import dense_eigh
 from jaxdecomp._linalg.full import full_eigh, inverse_cholesky
-from jaxdecomp._linalg.orthonormal import orthonormalize
+from jaxdecomp._linalg.orthonormal import Weighted, orthonormalize
 from jaxdecomp._linalg.products import (
     column_dots,
     everywhere,
@@ -74,6 +74,7 @@ class _Nearest(Goal):
     """The values θ of one run compete with the locked pairs for k places."""
 
     problem: Hermitian
+    metric: Weighted
     sigma: Array
     locked: Array  # their distances from σ, less a margin; Inf for a free place
     floor: Array  # a residual on A that no solve can beat
@@ -82,8 +83,13 @@ class _Nearest(Goal):
     def count(self) -> int:
         return min(self.problem.k + 1, self.problem.lengths[0])
 
-    def weighted(self, block: Array) -> Array:
-        return self.problem.definite_weighted(block)
+    @property
+    def weighted(self) -> Weighted:
+        return self.metric
+
+    @property
+    def has_costly_steps(self) -> bool:
+        return on_host() and self.problem.lengths[0] > 100 * self.count
 
     def priority(self, values: Array) -> Array:
         return xp.abs(values) * xp.where(
@@ -135,18 +141,14 @@ class _Run(NamedTuple):
 
 def _run(goal: _Nearest, solve: Callable[[Array], Array], seed: Array, restarts: Array) -> _Run:
     problem, (n,) = goal.problem, goal.problem.lengths
-
-    def product(block: Array) -> Array:
-        return solve(goal.weighted(block))
-
     if (sizes := inverse_sizes(problem.k, n)) is None:  # the basis is the whole space
         basis = inverse_cholesky(goal.weighted(xp.eye(n, dtype=problem.dtype)))
-        values, vectors = full_eigh(inner(goal.weighted(basis), product(basis)))
+        values, vectors = full_eigh(inner(duals := goal.weighted(basis), solve(duals)))
         best = xp.argsort(-goal.priority(values), stable=True)[: goal.count]
         values, vectors = values[best], matmul(basis, vectors[:, best])
         return _Run(values, vectors, goal.is_whole(values, n + 1), xp.int32(n), xp.int32(1))
     start = random_block(seed, (n, sizes.block), problem.dtype)
-    found = lanczos(goal, product, sizes, start, restarts)
+    found = lanczos(goal, solve, sizes, start, restarts)
     values = found.values[: goal.count]
     is_whole = found.converged & goal.is_whole(values, sizes.block)
     return _Run(values, found.vectors, is_whole, found.matvecs, found.restarts)
@@ -174,7 +176,7 @@ class _State(NamedTuple):
 def pairs_near(problem: Hermitian, rounding: Rounding, inverse: Inverse) -> Pairs:
     k, sigma, max_iter = problem.k, inverse.sigma, problem.settings.max_iter
     eps, width = epsilon(sigma.dtype), xp.where(problem.has_mass, xp.inf, rounding.norm)
-    floor = eps * -largest(-inverse.sizes)
+    floor, metric = FLOOR * eps * -largest(-inverse.sizes), problem.metric()
 
     def improve(state: _State) -> _State:
         old, first = state.pairs, xp.argsort(~state.is_locked, stable=True)
@@ -186,13 +188,21 @@ def pairs_near(problem: Hermitian, rounding: Rounding, inverse: Inverse) -> Pair
         noise = eps * problem.sizes(old.rounding, old.values, old.vectors)
         distances = xp.abs(old.values - sigma) * (1 - problem.settings.tol) - NULL * noise
         goal = _Nearest(
-            problem, sigma, xp.where(state.is_locked, xp.maximum(distances, 0), xp.inf), floor
+            problem,
+            metric,
+            sigma,
+            xp.where(state.is_locked, xp.maximum(distances, 0), xp.inf),
+            floor,
         )
         # After the first run, each solve is refined as far as it will go.
         refined = dataclasses.replace(inverse, tol=xp.where(old.restarts == 0, inverse.tol, 0))
         solve = partial(_deflated, refined, kept, duals)
         seed = fold(problem.settings.seed(4), old.restarts)
-        run = _run(goal, solve, seed, max_iter - old.restarts)
+        # Our own factors mostly need none, so the host's first run goes without.
+        is_trusted = on_host() and problem.inverse is None and old.restarts == 0
+        run = _run(
+            goal, inverse.rough.matmul if is_trusted else solve, seed, max_iter - old.restarts
+        )
 
         order = goal.places(run.values)[0]
         is_new, vectors = order[:k] >= k, xp.hstack([old.vectors[0], run.vectors])[:, order[:k]]
