@@ -20,7 +20,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxdecomp._backend import repeat, select, xp
+from jaxdecomp._backend import on_host, repeat, select, xp
 from jaxdecomp._linalg.products import column_lengths, largest, reduce_columns
 from jaxdecomp._linalg.scaling import epsilon, reciprocal
 
@@ -102,7 +102,8 @@ class Rounding(NamedTuple):
         cls, lengths: tuple[int, ...], unit: Array, noise: Array, norm: Array | None
     ) -> "Rounding":
         """`noise` is the measured relative error of a product."""
-        weights = tuple(xp.broadcast_to(xp.ones_like(unit), (length, 1)) for length in lengths)
+        # The host needs no fixed shapes, and one weight for all rows spares it many passes.
+        weights = tuple(xp.ones((1 if on_host() else n, 1), unit.dtype) for n in lengths)
         norm = xp.zeros_like(unit) if norm is None else norm
         return cls(weights, norm, norm, unit, xp.maximum(unit, noise / FLOOR))
 
@@ -120,7 +121,7 @@ class Rounding(NamedTuple):
 
     def _spans(self, vectors: Sides) -> list[Array]:
         pairs = zip(self.weights, vectors, strict=True)
-        return [column_lengths(w * x) for w, x in pairs]
+        return [column_lengths(x if len(w) == 1 else w * x) for w, x in pairs]
 
     def seeing(self, values: Array, vectors: Sides) -> "Rounding":
         """With both norms raised to what these Rayleigh quotients show, unless those are NaN."""
@@ -152,7 +153,7 @@ class Rounding(NamedTuple):
         for residual, weight, span in zip(residuals, self.weights, spans[::-1], strict=True):
             rows = xp.maximum(xp.minimum(self.level * span * weight, self.norm), sizes)
             allowed = xp.maximum(tolerances + self.floor_unit(floor) * rows, tiny)
-            size = xp.abs(residual)
+            size = column_lengths(residual)[None] if len(weight) == 1 else xp.abs(residual)
             sides.append(reduce_columns([(size / allowed) ** 2, size**2, (size / rows) ** 2]))
         ratios, norms, bounds = (
             xp.sqrt(xp.maximum(*x)) for x in zip(sides[0], sides[-1], strict=True)

@@ -69,7 +69,7 @@ def on_the_host(function: Callable[[Any], Tree], argument: Any, like: Tree) -> T
         )
         with lowering_for("cpu"), pretending(None):
             found = outputs.flatten_up_to(on_numpy(function, inputs.unflatten(arrays)))
-        found = [np.asarray(x, t.dtype) for x, t in zip(found, wanted, strict=True)]
+        found = [np.full(t.shape, x, t.dtype) for x, t in zip(found, wanted, strict=True)]
         return [x.ravel().view(np.uint32) if _is_double(x) else x for x in found]
 
     types = [jax.eval_shape(_as_words, x) for x in wanted]

@@ -132,7 +132,7 @@ def _by_cholesky(columns: Columns, margin: float) -> tuple[Array, Array, Array]:
     """
     gram = columns.gram
     identity = xp.eye(len(gram), dtype=gram.dtype)
-    (squares,) = reduce_columns([gram.real * identity.real])
+    squares = gram.diagonal().real if on_host() else reduce_columns([gram.real * identity.real])[0]
     unit = reciprocal(xp.sqrt(squares))
     gram = gram * unit * unit[:, None]
     # A pass over nearly orthogonal columns leaves them orthonormal to rounding.
@@ -152,7 +152,7 @@ def _by_newton(columns: Columns) -> tuple[Columns, Array]:
     (squares,), eps = totals(squared(gram - identity)), epsilon(gram.dtype)
     if on_host() and squares <= len(gram) * (4 * eps) ** 2:  # the pass would only round again
         return columns, xp.bool_(False)
-    upper = xp.triu(xp.ones_like(gram)) - identity / 2
+    upper = xp.tri(len(gram), dtype=gram.dtype).T - identity / 2
     factor = identity - upper * (gram - identity)
     factor -= matmul(factor, upper * (inner(factor, matmul(gram, factor)) - identity))
     rough = squares > eps**0.5
@@ -162,13 +162,13 @@ def _by_newton(columns: Columns) -> tuple[Columns, Array]:
 def _inverse_factor(gram: Array) -> Array:
     """L⁻ᴴ for `gram` = L Lᴴ. It is the lower left block of the factor of [[gram, I], [I, ∞]].
 
-    That spares XLA a triangular solve, a second library call that wakes BLAS threads on a CPU.
+    That spares a triangular solve, a second library call that wakes BLAS threads on a CPU.
     """
     width = len(gram)
     if width == 1:
         return reciprocal(xp.sqrt(gram.real)).astype(gram.dtype)
-    if on_host() or width > 64:
+    if width > (8 if on_host() else 64):
         return inverse_cholesky(gram)
     identity = xp.eye(width, dtype=gram.dtype)
-    bordered = xp.block([[gram, identity], [identity, identity / epsilon(gram.dtype) ** 2]])
-    return cholesky(bordered)[width:, :width]
+    rows = (gram, identity), (identity, identity / epsilon(gram.dtype) ** 2)
+    return cholesky(xp.concatenate([xp.concatenate(row, axis=1) for row in rows]))[width:, :width]

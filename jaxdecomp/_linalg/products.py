@@ -35,17 +35,20 @@ def as_double(terms: Any) -> Any:
     return terms.astype(np.promote_types(terms.dtype, float), copy=False)
 
 
-def _fold_rows(
-    combine: Callable[[Array, Array], Array], reduction: Callable[..., Array], a: Array, most: int
-) -> Array:
-    """`reduction(a, axis=0)`, where `combine` is its binary operation."""
-    if on_host() and a.ndim == 2 and len(a) > 4 * _RUN and a.flags.c_contiguous:  # type: ignore[attr-defined]
+def _fold_rows(combine: Any, reduction: Callable[..., Array], a: Any, most: int) -> Array:
+    """`reduction(a, axis=0)`, where `combine` is its ufunc."""
+    if not on_host():
+        is_short = 0 < len(a) <= most
+        return (
+            functools.reduce(combine, [a[i] for i in range(len(a))])
+            if is_short
+            else reduction(a, axis=0)
+        )
+    while a.ndim == 2 and len(a) > 4 * _RUN and not a.flags.f_contiguous and a.flags.c_contiguous:
         whole = len(a) // _RUN * _RUN
-        runs = reduction(a[:whole].reshape(_RUN, -1), axis=0).reshape(-1, a.shape[1])
-        return _fold_rows(combine, reduction, xp.vstack([runs, a[whole:]]), most)
-    if 0 < len(a) <= most and not on_host():
-        return functools.reduce(combine, [a[i] for i in range(len(a))])
-    return reduction(a, axis=0)
+        runs = combine.reduce(a[:whole].reshape(_RUN, -1)).reshape(-1, a.shape[1])
+        a = np.concatenate([runs, a[whole:]])
+    return combine.reduce(a)
 
 
 def column_sums(a: Array, written_out: int = _WRITTEN_OUT) -> Array:
@@ -65,10 +68,10 @@ def reduce_columns(
     But it runs a plain one several times as fast, so large arrays take that, unless `joint` is
     set for code that takes little of the run time.
     """
-    arrays, steps = (
-        xp.broadcast_arrays(*sums, *maxima),
-        [xp.add] * len(sums) + [xp.maximum] * len(maxima),
-    )
+    arrays: Any = (*sums, *maxima)
+    if on_host() and len(arrays) == 1 and arrays[0].ndim == 2 and arrays[0].dtype.kind == "f":
+        return ((column_sums if sums else column_maxima)(arrays[0]),)
+    arrays, steps = xp.broadcast_arrays(*arrays), [xp.add] * len(sums) + [xp.maximum] * len(maxima)
     dtype, shape = next((x.dtype for x in arrays if x.dtype.kind == "f"), float), arrays[0].shape
     arrays = [x.astype(dtype, copy=False) for x in arrays]
     is_large = arrays[0].size > _JOINT * len(arrays) and not joint
@@ -140,10 +143,10 @@ def adjoint(a: Array) -> Array:
 def inner(a: Array, b: Array) -> Array:
     """aᴴ b for two matrices, without a transposed copy of the wider one."""
     rows, columns = a.shape[1], b.shape[1]
-    if rows == columns == 1:
-        return column_sums(a.conj() * b)[None]
     if on_host():
         return matmul(a.T, b.conj()).conj()
+    if rows == columns == 1:
+        return column_sums(a.conj() * b)[None]
     if rows > columns and on_cpu():
         # XLA transposes the left factor. The barrier stops it from swapping the two back.
         return adjoint(barrier(inner(b, a)))

@@ -1,13 +1,16 @@
 """Exact scales and guarded division."""
 
+import functools
+
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxdecomp._backend import constant, xp
+from jaxdecomp._backend import constant, on_host, xp
 from jaxdecomp._jax.platform import platform
 from jaxdecomp._linalg.products import column_lengths, reduce_columns
 
 
+@functools.cache
 def epsilon(dtype: DTypeLike) -> float:
     return float(xp.finfo(dtype).eps)
 
@@ -48,7 +51,7 @@ def reciprocal(x: Array, where: ArrayLike | None = None) -> Array:
     """
     if where is None:  # XLA flushes subnormals on a CPU, but NumPy and CUDA keep them
         where = ~(xp.abs(x) < xp.finfo(x.dtype).tiny)
-    return xp.where(where, 1 / xp.where(where, x, 1), 0)
+    return xp.where(where, 1 / (x if on_host() else xp.where(where, x, 1)), 0)
 
 
 def root(x: Array) -> Array:

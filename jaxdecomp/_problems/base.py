@@ -315,9 +315,9 @@ class Problem(abc.ABC):
         """Estimated by products. A row that is mostly noise has the size that would cause it."""
         is_noisy = self.source.noisy
 
-        def probes(factor: Array) -> Array:
-            block = random_block(self.settings.seed(2), (len(factor), _SIZE_PROBES), self.dtype)
-            block *= factor * len(factor) ** 0.5
+        def probes(factor: Array, length: int) -> Array:
+            block = random_block(self.settings.seed(2), (length, _SIZE_PROBES), self.dtype)
+            block *= factor * length**0.5
             return with_mixture(block) if is_noisy else block
 
         def sizes(images: Array) -> Array:
@@ -328,7 +328,7 @@ class Problem(abc.ABC):
                 size, xp.abs(mixture_error(images)) / (FLOOR * self.flat_rounding().eps)
             )
 
-        return tuple(map(sizes, self.images(tuple(map(probes, factors)))))
+        return tuple(map(sizes, self.images(tuple(map(probes, factors, self.lengths)))))
 
     # Beyond the kept pairs.
 
