@@ -93,7 +93,16 @@ def untied(matrix: Array, values: Array, vectors: Array, widths: Array) -> tuple
 
 
 def inverse(matrix: Array) -> Array:
-    return solved(matrix, xp.eye(len(matrix), dtype=matrix.dtype))
+    """It is not finite if the matrix is singular. XLA would apply LU's pivots in a slow loop."""
+    if on_host():
+        return solved(matrix, xp.eye(len(matrix), dtype=matrix.dtype))
+
+    def by_reflections(stack: Array) -> Array:
+        q, r = xp.linalg.qr(stack)
+        return lax.linalg.triangular_solve(r, q.mT.conj(), left_side=True)
+
+    cost = 4 * len(matrix) ** 3
+    return on_whole_batch(lambda stack: library_call(by_reflections, stack, cost))(matrix)
 
 
 def _completed(matrix: Array) -> Array:

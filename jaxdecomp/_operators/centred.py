@@ -165,6 +165,10 @@ def _absent_weight(sparse: Sparse, stored: Array, weights: Array) -> Array:
     mean. So the weights' leading digits are summed as integers.
     """
 
+    if on_host() and (weights == weights[0]).all():
+        counts = np.bincount(sparse.columns[stored], minlength=sparse.size[1])
+        return weights[0] * (len(weights) - counts).astype(weights.dtype)
+
     def spread(per_row: Array) -> Array:
         return xp.where(stored, sparse.at_rows(per_row), 0)
 

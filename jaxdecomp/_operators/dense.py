@@ -82,7 +82,7 @@ class Dense(Operator):
         matrix = self.entries()
         is_slow = xp.iscomplexobj(matrix) and on_cpu() and not on_host()
         if is_slow and not self.sharded and _PADDED_FROM**2 <= matrix.size <= _MAX_SPLIT:
-            return _Split(matrix, xp.hstack([matrix.real, matrix.imag]))
+            return _Split(matrix, _interleaved(matrix))
         return Dense(matrix, spread=self.spread)
 
     def entries(self) -> Array:
@@ -123,9 +123,16 @@ class Dense(Operator):
         return by_platform(lambda: _gram_in_slabs(view), lambda: _whole_gram(view))
 
 
+def _interleaved(matrix: Array) -> Array:
+    """The real and imaginary parts of each column, side by side."""
+    is_real = np.array([True, False])
+    parts = xp.where(is_real, matrix.real[..., None], matrix.imag[..., None])
+    return parts.reshape(len(matrix), -1)
+
+
 @pytree
 class _Split(Dense):
-    """On a CPU, XLA multiplies by [Re A, Im A] several times as fast as by a complex A."""
+    """On a CPU, XLA multiplies by the parts of a complex A about twice as fast as by A."""
 
     parts: Array
 
@@ -133,12 +140,16 @@ class _Split(Dense):
         return self
 
     def matmul(self, block: Array) -> Array:
-        real_form = xp.block([[block.real, block.imag], [-block.imag, block.real]])
+        real_form = xp.hstack([block.real, block.imag, -block.imag, block.real]).reshape(
+            2 * len(block), -1
+        )
         return lax.complex(*xp.split(_times(self.parts, barrier(real_form)), 2, axis=1))
 
     def rmatmul(self, block: Array) -> Array:
         images = _adjoint_times(self.parts, xp.hstack([block.real, block.imag]))
-        first, second = xp.split(lax.complex(*xp.split(images, 2, axis=1)), 2)
+        first, second = xp.split(
+            lax.complex(*xp.split(images, 2, axis=1)).reshape(self.shape[1], -1), 2, axis=1
+        )
         return first - 1j * second
 
 

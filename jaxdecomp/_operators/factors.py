@@ -3,12 +3,12 @@
 from functools import partial
 from typing import Any
 
-import jax.scipy.linalg
 import numpy as np
 import scipy.linalg
 import scipy.sparse.csgraph
 import scipy.sparse.linalg
-from jax import Array
+from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
 
 from jaxdecomp._backend import on_host, xp
 from jaxdecomp._jax.pytree import pytree, static
@@ -28,13 +28,14 @@ MAX_FILL = 2**27
 @pytree
 class DenseFactors(Operator):
     packed: Array
-    pivots: Array
+    pivots: Array  # LAPACK's exchanges on the host, and otherwise the order of the rows
 
     @classmethod
     def of(cls, matrix: Array) -> "DenseFactors":
         if on_host():  # `lu_factor` would warn of a zero pivot, which shows as Inf anyway
             return cls(*scipy.linalg.get_lapack_funcs("getrf", (matrix,))(finite(matrix))[:2])
-        return cls(*member_by_member(jax.scipy.linalg.lu_factor)(finite(matrix)))
+        packed, _, order = member_by_member(lax.linalg.lu)(finite(matrix))
+        return cls(packed, order)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -45,16 +46,19 @@ class DenseFactors(Operator):
         return self.packed.dtype
 
     def matmul(self, block: Array) -> Array:
-        return self._solve(block, trans=0)
+        if on_host():
+            return scipy.linalg.lu_solve((self.packed, self.pivots), block, check_finite=False)
+        return self._triangle(self._triangle(block[self.pivots], lower=True), lower=False)
 
     def rmatmul(self, block: Array) -> Array:
-        return self._solve(block, trans=2)
-
-    def _solve(self, block: Array, trans: int) -> Array:
-        factors = self.packed, self.pivots
         if on_host():
-            return scipy.linalg.lu_solve(factors, block, trans, check_finite=False)
-        return member_by_member(partial(jax.scipy.linalg.lu_solve, trans=trans))(factors, block)
+            return scipy.linalg.lu_solve((self.packed, self.pivots), block, 2, check_finite=False)
+        block = self._triangle(self._triangle(block, lower=False, trans=2), lower=True, trans=2)
+        return block[xp.argsort(self.pivots)]
+
+    def _triangle(self, block: Array, lower: bool, trans: int = 0) -> Array:
+        solve = partial(solve_triangular, trans=trans, lower=lower, unit_diagonal=lower)
+        return member_by_member(solve)(self.packed, block)
 
 
 @pytree

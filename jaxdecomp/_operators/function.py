@@ -133,7 +133,7 @@ class Function(Operator):
 
         with jax.default_matmul_precision("highest"):
             if block.shape[1] == 1:
-                images = [y[..., None] for y in apply([x[..., 0] for x in leaves])]
+                images = [y[..., None] for y in stored(lambda: apply([x[..., 0] for x in leaves]))]
             else:
                 try:
                     is_large = self.forward.fills_a_cpu

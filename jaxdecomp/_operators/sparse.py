@@ -1,7 +1,6 @@
 """Sparse operators, and the row layout that makes their products fast."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
@@ -25,13 +24,12 @@ from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._jax.rules import Along, with_tangent
 from jaxdecomp._linalg.products import as_double, matmul, squared
 from jaxdecomp._operators.base import Operator
+from jaxdecomp._operators.compressed import Compressed
 
 # An accelerator keeps the last axis apart, or it would cut that up again in each product.
 Slots = Array | tuple[Array, ...]
 
 _MAX_WIDTH = 32
-_SHORT_SUM = 128  # the most terms that SciPy may add one by one
-_PIECE = 16  # a longer row is summed in pieces of this many
 _CHUNKS_PER_STEP = 1024
 _RUN = 64  # chunks that are summed before a scatter
 
@@ -175,68 +173,6 @@ class Sparse(Operator):
         owner = lax.cummax(xp.where(first, xp.arange(len(data)), 0))
         data = xp.zeros_like(data).at[owner].add(data)
         return Sparse(data, rows, columns, self.size, sorted_by_row=True), first
-
-
-def _with_short_rows(matrix: Any, longest: int = _SHORT_SUM) -> list[Any]:
-    """Factors of a CSR matrix, the first to apply first: its rows cut into pieces, and their sums.
-
-    SciPy adds term by term, and on repeated values that error grows with their number.
-    """
-    starts = matrix.indptr
-    counts = np.where(np.diff(starts) > longest, -(-np.diff(starts) // _PIECE), 1)
-    if counts.max() == 1:
-        return [matrix]
-    firsts = np.append(0, np.cumsum(counts)).astype(starts.dtype)
-    pieces = np.arange(firsts[-1], dtype=starts.dtype)
-    cuts = np.repeat(starts[:-1], counts) + _PIECE * (pieces - np.repeat(firsts[:-1], counts))
-    cut = matrix.data, matrix.indices, np.append(cuts, starts[-1])
-    sums = scipy.sparse.csr_array((np.ones(len(pieces), matrix.dtype), pieces, firsts))
-    return [
-        scipy.sparse.csr_array(cut, (len(pieces), matrix.shape[1])),
-        *_with_short_rows(sums, _PIECE),
-    ]
-
-
-@pytree
-class Compressed(Operator):
-    """On the host, SciPy multiplies."""
-
-    matrix: Any
-
-    @functools.cached_property
-    def _forward(self) -> list[Any]:
-        return _with_short_rows(self.matrix)
-
-    @functools.cached_property
-    def _backward(self) -> list[Any]:
-        is_short = np.bincount(self.matrix.indices).max(initial=0) <= _SHORT_SUM
-        return [self.matrix.T] if is_short else _with_short_rows(self.matrix.T.tocsr())
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.matrix.shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.matrix.dtype
-
-    def matmul(self, block: Array) -> Array:
-        return functools.reduce(lambda x, factor: factor @ x, self._forward, block)
-
-    def rmatmul(self, block: Array) -> Array:
-        return functools.reduce(lambda x, factor: factor @ x, self._backward, block.conj()).conj()
-
-    def entries(self) -> Array:
-        return self.matrix.toarray()
-
-    def compressed(self) -> Any:
-        """A copy, since SciPy sorts and sums entries in place."""
-        matrix = self.matrix.copy()
-        matrix.sum_duplicates()
-        return matrix
-
-    def squared_norm(self, factor: Array, flipped: bool) -> Array:
-        return xp.sum(squared(self.compressed().data * factor))
 
 
 class _Layout(NamedTuple):

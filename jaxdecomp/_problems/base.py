@@ -18,8 +18,8 @@ from jaxdecomp._linalg.products import column_squares, reduce_columns
 from jaxdecomp._linalg.random import fold, random_block, seed_from
 from jaxdecomp._linalg.scaling import epsilon
 from jaxdecomp._operators.base import Operator
+from jaxdecomp._operators.compressed import Compressed
 from jaxdecomp._operators.inverse import is_inverse
-from jaxdecomp._operators.sparse import Compressed
 from jaxdecomp._operators.validation import Validation, mixture_error, with_mixture
 from jaxdecomp._rounding import FLOOR, MAX_FLOOR, NULL, Residuals, Rounding, Sides
 from jaxdecomp._status import Status

@@ -20,7 +20,7 @@ from jaxdecomp._linalg.products import (
 )
 from jaxdecomp._linalg.scaling import epsilon
 from jaxdecomp._operators.base import Operator, Scaled
-from jaxdecomp._operators.sparse import Compressed
+from jaxdecomp._operators.compressed import Compressed
 from jaxdecomp._operators.validation import validate_general
 from jaxdecomp._operators.views import widened
 from jaxdecomp._problems.base import Pairs, Problem, Settings, Target

@@ -29,8 +29,8 @@ from jaxdecomp._linalg.products import (
 from jaxdecomp._linalg.random import random_block
 from jaxdecomp._linalg.scaling import epsilon, power_of_two, reciprocal
 from jaxdecomp._operators.base import Operator
+from jaxdecomp._operators.compressed import Compressed
 from jaxdecomp._operators.congruent import congruent
-from jaxdecomp._operators.sparse import Compressed
 from jaxdecomp._problems.base import DeflatedSolve, Pairs, Ritz, Settings, Target
 from jaxdecomp._problems.hermitian import Hermitian
 from jaxdecomp._rounding import FLOOR, OVERLOOKED, Residuals, Rounding, Sides

@@ -1,0 +1,92 @@
+"""A sparse matrix on the host, where SciPy multiplies.
+
+That takes one core. More threads gain nothing, since those of BLAS spin between its calls.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from jax import Array
+
+from jaxdecomp._backend import xp
+from jaxdecomp._jax.pytree import pytree
+from jaxdecomp._linalg.products import squared
+from jaxdecomp._operators.base import Operator
+
+# SciPy adds term by term, and on repeated values that error grows with their number. So a row with
+# more than the first of these many entries is summed in pieces of the second.
+_SHORT_SUM, _PIECE = 128, 16
+
+Product = Callable[[Any], Any]
+
+
+def _in_pieces(matrix: Any, longest: int = _SHORT_SUM) -> Product:
+    """The product with a CSR matrix, with its long rows summed as trees."""
+    starts, lengths = matrix.indptr, np.diff(matrix.indptr)
+    if lengths.max() <= longest:
+        return matrix.__matmul__
+    counts = np.where(lengths > longest, -(-lengths // _PIECE), 1)
+    firsts = np.cumsum(counts) - counts
+    places = np.arange(counts.sum()) - np.repeat(firsts, counts)
+    cuts = np.append(np.repeat(starts[:-1], counts) + _PIECE * places, starts[-1]).astype(
+        starts.dtype
+    )
+    cut = scipy.sparse.csr_array(
+        (matrix.data, matrix.indices, cuts), (len(places), matrix.shape[1])
+    )
+    is_long = counts > 1
+    members = np.flatnonzero(np.repeat(is_long, counts))
+    layout = np.ones(len(members), matrix.dtype), members, np.append(0, np.cumsum(counts[is_long]))
+    sums = scipy.sparse.csr_array(layout, (is_long.sum(), len(places)))
+    of_sums = _in_pieces(sums, _PIECE)
+
+    def product(block: Any) -> Any:
+        pieces = cut @ block
+        image = pieces.take(firsts, axis=0)
+        image[is_long] = of_sums(pieces)
+        return image
+
+    return product
+
+
+@pytree
+class Compressed(Operator):
+    matrix: Any
+
+    @functools.cached_property
+    def _forward(self) -> Product:
+        return _in_pieces(self.matrix)
+
+    @functools.cached_property
+    def _backward(self) -> Product:
+        is_short = np.bincount(self.matrix.indices).max(initial=0) <= _SHORT_SUM
+        return self.matrix.T.__matmul__ if is_short else _in_pieces(self.matrix.T.tocsr())
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.matrix.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.matrix.dtype
+
+    def matmul(self, block: Array) -> Array:
+        return self._forward(block)
+
+    def rmatmul(self, block: Array) -> Array:
+        return self._backward(block.conj()).conj()
+
+    def entries(self) -> Array:
+        return self.matrix.toarray()
+
+    def compressed(self) -> Any:
+        """A copy, since SciPy sorts and sums entries in place."""
+        matrix = self.matrix.copy()
+        matrix.sum_duplicates()
+        return matrix
+
+    def squared_norm(self, factor: Array, flipped: bool) -> Array:
+        return xp.sum(squared(self.compressed().data * factor))
