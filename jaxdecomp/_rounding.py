@@ -58,6 +58,14 @@ def default_tol(dtype: DTypeLike) -> float:
     return 1e-5 if np.finfo(dtype).bits == 32 else 1e-10
 
 
+def cluster_width(block: int) -> float:
+    """In residuals, the width of a cluster in which a random block may overlook a member.
+
+    The chance of that falls as width^-block.
+    """
+    return max(1e6 ** (1 / block), 2.0)
+
+
 def is_steep(stiff: Array, soft: Array) -> Array:
     """Whether two sizes are so far apart that a preconditioner pays."""
     return stiff > 256 * soft
@@ -91,7 +99,7 @@ class Residuals(NamedTuple):
 class Rounding(NamedTuple):
     """The model above. It starts flat, since measuring E and D takes products."""
 
-    weights: Sides  # D, or D and E, as columns whose largest entry is 1
+    weights: Sides  # D, or D and E, as columns whose largest entry is 1, or a single 1
     level: Array  # an estimate of ‖Â‖
     norm: Array  # an estimate of ‖A‖
     unit: Array  # the eps of the input's dtype
@@ -116,7 +124,7 @@ class Rounding(NamedTuple):
 
     @property
     def rows(self) -> Array:
-        """(n, 1), the part of ‖A‖ that each row of a square matrix holds."""
+        """As a column, the part of ‖A‖ that each row of a square matrix holds."""
         return self.level * self.weights[0] ** 2
 
     def _spans(self, vectors: Sides) -> list[Array]:

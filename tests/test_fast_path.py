@@ -167,3 +167,12 @@ def test_errors_hold_in_a_cluster_that_the_iteration_does_not_resolve(scale, bac
     result, exact = jd.eigh(a, 1), np.linalg.eigvalsh(a.astype(float))
     assert np.abs(exact - float(result.eigenvalues[0])).min() <= result.errors[0]
     assert exact[-1] - float(result.eigenvalues[0]) <= 3 * float(result.errors[0])
+
+
+def test_a_looser_tol_takes_no_more_products(backend):
+    values = np.arange(1, 501) ** -0.15
+    a = with_singular_values((900, 500), values, np.float32)
+    strict, *loose = (jd.svd(a, 16, method="lanczos", tol=tol) for tol in (1e-5, 1e-3, 1e-2))
+    for result, tol in zip(loose, (1e-3, 1e-2), strict=True):
+        np.testing.assert_allclose(result.S, values[:16], rtol=tol)
+        assert result.info.matvecs <= strict.info.matvecs

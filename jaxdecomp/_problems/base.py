@@ -263,6 +263,11 @@ class Problem(abc.ABC):
             return allowed
         return allowed + MAX_FLOOR * epsilon(tol.dtype) * xp.abs(self.sigma)  # A − σB is rounded
 
+    def resolving(self, tolerances: Array, wanted: Array) -> Array:
+        """These `tolerances`, lowered toward `wanted` but not below those of the default `tol`."""
+        share = self.flat_rounding().default_tol / self.settings.tol
+        return xp.minimum(tolerances, xp.fmax(share * tolerances, wanted))
+
     def sizes(self, rounding: Rounding, values: Array, vectors: Sides) -> Array:
         return rounding.sizes(vectors)
 

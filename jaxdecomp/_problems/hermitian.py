@@ -140,7 +140,7 @@ class Hermitian(Problem):
 
         Without A's own diagonal, S is the identity unless the pairs are soft enough to need it.
         """
-        rows = rounding.rows
+        rows = xp.broadcast_to(rounding.rows, (*self.lengths, 1))
         helps = is_steep(rounding.norm, -largest(-sizes)) | (self.diagonal is not None)
         if self.diagonal is not None:
             rows = xp.maximum(xp.abs(self.diagonal), rows / 32)

@@ -39,6 +39,7 @@ from jaxdecomp._linalg.products import (
 )
 from jaxdecomp._linalg.random import fill_block, fold, random_block
 from jaxdecomp._problems.base import Problem
+from jaxdecomp._rounding import cluster_width
 from jaxdecomp._solvers.plan import Sizes
 
 Product = Callable[[Array], Array]
@@ -130,7 +131,13 @@ class Goal:
         plain, scales = self.unfiltered(values[:k])
         noise = problem.flat_rounding().eps / 4 * xp.maximum(extremes[0], extremes[1])
         noise += xp.finfo(noise.dtype).tiny
-        allowed = scales * (problem.tolerances(plain, extremes[0] + extremes[1]) + noise)
+        tolerances = problem.tolerances(plain, extremes[0] + extremes[1])
+        if block < k:  # under a loose `tol`, distinct values must not pass for a block of copies
+            priority = problem.priority(plain)
+            spreads = priority[: k + 1 - block] - priority[block - 1 :]
+            spreads = xp.pad(spreads, (0, block - 1), constant_values=xp.inf)
+            tolerances = problem.resolving(tolerances, spreads / (3 * cluster_width(block)))
+        allowed = scales * (tolerances + noise)
         is_cut_tied = xp.abs(values[k - 1] - values[k]) <= allowed[-1]
         is_cut_tied &= restarts < 2  # rounding adds copies without end
         share = _NARROW_SHARES.get(block, _TOL_SHARE) * xp.where(is_cut_tied, _TIED_SHARE, 1.0)

@@ -30,7 +30,15 @@ from jaxdecomp._linalg.scaling import epsilon
 from jaxdecomp._operators.inverse import Inverse
 from jaxdecomp._problems.base import Pairs, Ritz
 from jaxdecomp._problems.hermitian import Hermitian
-from jaxdecomp._rounding import FLOOR, MAX_FLOOR, NULL, ONE_CHECK_FLOOR, OVERLOOKED, Rounding
+from jaxdecomp._rounding import (
+    FLOOR,
+    MAX_FLOOR,
+    NULL,
+    ONE_CHECK_FLOOR,
+    OVERLOOKED,
+    Rounding,
+    cluster_width,
+)
 from jaxdecomp._solvers.deflated import least_norm, solve_tolerance, tie_widths
 from jaxdecomp._solvers.factored import with_factors
 from jaxdecomp._solvers.lanczos import Goal, lanczos
@@ -106,7 +114,9 @@ class _Nearest(Goal):
         """One more solve makes a residual r on C one of r / θ² on A."""
         sizes = xp.abs(values)
         relative = xp.minimum(xp.abs((self.sigma + self.problem.shift) * values + 1), 1)
-        own = _RUN_SHARE * self.problem.settings.tol * relative + self.floor * sizes
+        # A looser one would save few solves, and make distinct values pass for copies.
+        tol = xp.minimum(self.problem.settings.tol, self.problem.flat_rounding().default_tol)
+        own = _RUN_SHARE * tol * relative + self.floor * sizes
         return sizes * own + FLOOR * epsilon(sizes.dtype) * sizes[0] + xp.finfo(sizes.dtype).tiny
 
     def is_swamped(self, values: Array) -> Array:
@@ -124,7 +134,7 @@ class _Nearest(Goal):
     def is_whole(self, values: Array, block: int) -> Array:
         """Whether no value that has a place is swamped, or one of a block full of copies."""
         (order, distances), k = self.places(values), self.problem.k
-        widths = 1e6 ** (1 / block) * self.tolerances(values)
+        widths = cluster_width(block) * self.tolerances(values)
         copies = xp.sum(xp.abs(values - values[:, None]) <= widths, axis=0)
         may_displace = xp.abs(values) - 1 / distances[k - 1] > 2 * self.tolerances(values)
         is_doubtful = self.is_swamped(values) | ((copies >= block) & may_displace)

@@ -21,7 +21,7 @@ from jaxdecomp._linalg.products import everywhere, largest, project_out
 from jaxdecomp._linalg.random import random_block
 from jaxdecomp._linalg.scaling import epsilon
 from jaxdecomp._problems.base import Pairs, Problem, Ritz
-from jaxdecomp._rounding import NULL, OVERLOOKED, Rounding
+from jaxdecomp._rounding import NULL, OVERLOOKED, Rounding, cluster_width
 from jaxdecomp._solvers.deflated import search
 
 _PROBES = 2
@@ -115,10 +115,11 @@ def may_lack_values(problem: Problem, pairs: Pairs, block: int) -> Array:
     if problem.target.which == "magnitude" or block >= problem.k:
         return xp.bool_(problem.target.which == "magnitude")
     # A cluster that fills the block may have more members, which would displace the last value.
-    # The chance that a block overlooks one of a cluster w margins wide falls as w^-block.
     priority, count = problem.priority(pairs.values), problem.k + 1 - block
     first, last, margins = priority[:count], priority[block - 1 :], _margins(problem, pairs)[:count]
-    is_full = first - last <= max(1e6 ** (1 / block), 2.0) * margins
+    assert pairs.slack is not None
+    resolved = problem.resolving(margins, (NULL * pairs.errors + pairs.slack)[:count])
+    is_full = first - last <= cluster_width(block) * resolved
     return ~everywhere(~(is_full & (first - last[-1] > margins)))
 
 
