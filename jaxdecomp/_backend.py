@@ -189,3 +189,11 @@ def for_columns(needed: Array, function: Callable[..., Tree], *arrays: Array) ->
         return whole
 
     return jax.tree.map(spread, function(*(np.compress(needed, x, axis=-1) for x in arrays)))
+
+
+def in_groups(width: int, function: Callable[..., Array], *arrays: Array) -> Array:
+    """`function(*arrays)`, which works column by column. On the host, each group ends alone."""
+    if not on_host():
+        return function(*arrays)
+    firsts = range(0, arrays[0].shape[-1], width)
+    return xp.hstack([function(*(x[..., i : i + width].copy() for x in arrays)) for i in firsts])

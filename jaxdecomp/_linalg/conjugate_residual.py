@@ -11,7 +11,7 @@ from typing import NamedTuple
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdecomp._backend import on_host, repeat, xp
+from jaxdecomp._backend import repeat, xp
 from jaxdecomp._linalg.orthonormal import Weighted, unweighted
 from jaxdecomp._linalg.products import column_dots
 from jaxdecomp._linalg.scaling import column_scales, reciprocal
@@ -58,8 +58,7 @@ def conjugate_residual(
 
     def step(state: _State) -> _State:
         (x, r, solved, flat, steps), direction, image, last_curvature, squares, active = state
-        # The host may spare itself the work on a column of zeros.
-        applied = apply(xp.where(active, r, 0) if on_host() and not active.all() else r)
+        applied = apply(r)
         curvature = column_dots(weighted(r), applied)
         flat = flat | (active & (curvature <= min_curvature * squares))
         active = active & ~flat & xp.isfinite(curvature)

@@ -18,13 +18,12 @@ def with_factors(
     """`function(problem, *rest)`, or `like` for input that was refused."""
 
     def run(point: tuple[Any, ...]) -> Tree:
-        if plan.factors == "sparse":
-            point = point[0].compressed(), *point[1:]
         return in_double(lambda x: function(*x), point) if plan.double else function(*point)
 
-    def anywhere() -> Tree:
-        if plan.factors == "sparse":
-            return on_the_host(run, (problem.unprepared(), *rest), like)
-        return run((problem, *rest))
+    def by_scipy(given: tuple[Problem, tuple[Any, ...], Tree]) -> Tree:
+        problem, rest, like = given
+        return when(problem.usable, lambda: run((problem.compressed(), *rest)), like)
 
-    return when(problem.usable, anywhere, like)
+    if plan.factors == "sparse":
+        return on_the_host(by_scipy, (problem.unprepared(), rest, like), like)
+    return when(problem.usable, lambda: run((problem, *rest)), like)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from jaxdecomp._backend import for_columns, in_use, on_host, repeat, select, xp
+from jaxdecomp._backend import for_columns, in_groups, in_use, on_host, repeat, select, xp
 from jaxdecomp._linalg.dense import dense_eigh
 from jaxdecomp._linalg.full import full_eigh, inverse_cholesky
 from jaxdecomp._linalg.orthonormal import Weighted, orthonormalize
@@ -51,6 +51,7 @@ _SWAMPED = 0.4
 # Of `tol`, the shares for the recurrence and for each solve.
 _RUN_SHARE, _SOLVE_SHARE = 0.5, 0.25
 _MAX_IDLE_RUNS = 2
+_GROUP = 8  # of the derivative's systems, which are solved together
 # The diagonal moves by this many roundings, so that σ may be exactly an eigenvalue.
 _NUDGE = 2.0
 
@@ -283,21 +284,20 @@ def solve_near(plan: Plan, problem: Any, pairs: Pairs, rhs: Array) -> tuple[Arra
             sigma = xp.where(is_at_sigma, sigma - xp.maximum(step, 32 * largest(widths)), sigma)
         inverse = inverse_at(problem, pairs.rounding, sigma, plan.factors == "sparse")
         deflated = partial(_deflated, inverse, kept, problem.weighted(kept))
-        offsets = pairs.values - sigma
+        flat = widths / xp.fmax(xp.abs(pairs.next_value - sigma), 8 * widths)
 
-        def term(block: Array) -> Array:
-            def of_columns(block: Array, offsets: Array) -> Array:
+        def of_columns(rhs: Array, offsets: Array, flat: Array) -> Array:
+            def term(block: Array) -> Array:
                 return deflated(problem.weighted(block)) * offsets
 
-            return for_columns(xp.any(block != 0, axis=0), of_columns, block, offsets)
+            rhs, tol = -deflated(rhs), solve_tolerance(problem)
+            x, tied_part = least_norm(lambda x: x - term(x), rhs, flat, tol, None, problem.weighted)
+            # That inner product is blind to the null space of B, which one plain step settles.
+            return rhs - tied_part + term(x) if problem.has_mass else x
 
-        rhs = -deflated(rhs * problem.system_sizes(pairs))
-        flat = widths / xp.fmax(xp.abs(pairs.next_value - sigma), 8 * widths)
-        x, tied_part = least_norm(
-            lambda x: x - term(x), rhs, flat, solve_tolerance(problem), None, problem.weighted
-        )
-        # That inner product is blind to the null space of B, which one plain step settles.
-        return rhs - tied_part + term(x) if problem.has_mass else x
+        # The nearest values take far fewer steps than the last.
+        rhs = rhs * problem.system_sizes(pairs)
+        return in_groups(_GROUP, of_columns, rhs, pairs.values - sigma, flat)
 
     problem = dataclasses.replace(
         problem, validation=problem.validation.refusing(~pairs.converged, Status.NOT_CONVERGED)
