@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from jaxdecomp._backend import on_host
 from jaxdecomp._jax.platform import on_cpu
+from jaxdecomp._jax.transforms import is_traced
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.outline import Outline
 from jaxdecomp._problems.base import Problem, Target
@@ -67,12 +68,15 @@ def lanczos_sizes(
     elif on_host() and k <= 2:  # narrow blocks are multiplied column by column there
         block, steps = k, 16
     elif on_cpu():
-        block, steps = 8 if k > (12 if n > 2400 else 32) else 4, 11
+        # On the host, a step costs more in Python than in products.
+        most_narrow = 5 if on_host() and n >= _SMALL else 12 if n > 2400 else 32
+        block, steps = 8 if k > most_narrow else 4, 11
     else:
         block, steps = min(16 if k <= 8 else 32 * math.ceil(k / 128), max(n // 16, 1)), 10
     kept = math.ceil((1.125 * k + 4) / block)
     steps = min(max(steps, math.ceil(0.8 * kept)), 2 * n // (3 * block) - kept)
-    if on_cpu() and (kept + 3) * block <= QUIET_SIZE and 2 * kept * block <= QUIET_SIZE + 16:
+    is_near_xla = on_cpu() and not (on_host() and storage == "array")
+    if is_near_xla and (kept + 3) * block <= QUIET_SIZE and 2 * kept * block <= QUIET_SIZE + 16:
         steps = min(steps, QUIET_SIZE // block - kept)
     return Sizes(block, kept * block, (kept + steps) * block) if steps >= max(2, kept / 2) else None
 
@@ -183,6 +187,7 @@ def choose(
             careful = "davidson"
         # Forming Aᴴ A takes as long as about short / 20 products, and a large array's are slower.
         cheap = (300 + 10 * k) * (2.5 if short * long > 6e6 else 1) if on_cpu() else 2048
+        cheap *= 1.5 if on_cpu() and not is_traced(operator) else 1  # NumPy forms one triangle
         double |= is_svd and careful == "dense"
         plan = Plan("lanczos", careful, may_form and short <= cheap, double, warm, block, filtered)
     else:
