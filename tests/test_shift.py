@@ -118,6 +118,14 @@ def test_an_incompressible_flow(dtype):
     assert_nearest(jd.eigh(a.astype(dtype), 6, b=b.astype(dtype), sigma=0), a, b, 0, every)
 
 
+def test_shifts_within_a_few_roundings_of_an_interior_value(x64):
+    """One of them may cancel the move of the diagonal."""
+    a, b, every = finite_elements(20, 2)
+    for roundings in range(-30, 30):
+        sigma = every[150] * (1 + roundings * 2.0**-52)
+        assert_nearest(jd.eigh(a, 6, b=b, sigma=sigma, tol=1e-13), a, b, sigma, every)
+
+
 def test_a_penalty_costs_nothing():
     a, b, _ = finite_elements(24, 2, free=True)
     a += scipy.sparse.diags_array(np.pad(np.zeros((23, 23)), 1, constant_values=1e30).ravel())
@@ -151,6 +159,12 @@ def test_a_value_of_zero_far_from_the_shift(call, x64):
     assert abs(call(GRID, 1, sigma=-1000).eigenvalues[0]) < 1e-10
     many = scipy.sparse.diags_array(np.r_[np.zeros(80), 0.01, -0.01, np.linspace(0.5, 2, 218)])
     np.testing.assert_allclose(call(many, 3, sigma=0.2).eigenvalues, [0.01, 0, 0], atol=1e-12)
+
+
+def test_copies_of_zero_that_rounding_keeps_adding_to(x64):
+    a = scipy.sparse.diags_array(np.r_[np.zeros(80), 1e-4, -1e-4, np.linspace(0.5, 2, 218)])
+    found = jd.eigh(a, 3, sigma=0.2, max_iter=30).eigenvalues
+    np.testing.assert_allclose(found, [1e-4, 0, 0], atol=1e-14)
 
 
 @pytest.mark.parametrize("options", [{"sigma": 0}, {"which": "smallest"}])

@@ -1,5 +1,6 @@
 """(A − σB)⁻¹, from its factors or from the user's solve, with iterative refinement."""
 
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from jax import Array
 
 from jaxdecomp._backend import repeat, xp
 from jaxdecomp._jax.pytree import pytree
-from jaxdecomp._linalg.products import column_lengths, largest
+from jaxdecomp._linalg.products import column_lengths, largest, project_out
 from jaxdecomp._linalg.random import random_block
 from jaxdecomp._linalg.scaling import epsilon
 from jaxdecomp._operators.base import Operator
@@ -37,6 +38,7 @@ class Inverse(Operator):
     sizes: Array  # (n, 1), of the rows of |A| + |σ B|
     tol: Array  # of a residual, relative to the right-hand side
     rough: Operator
+    locked: tuple[Array, Array] | None = None  # V and B V, for eigenvectors that are left out
 
     @classmethod
     def of(
@@ -75,6 +77,13 @@ class Inverse(Operator):
     def dtype(self) -> np.dtype:
         return np.result_type(self.a.dtype, self.sigma.dtype, self.rough.dtype)
 
+    def outside(self, vectors: Array, duals: Array) -> "Inverse":
+        """For a Hermitian A and B. A value at σ magnifies the rounding error of every solve.
+
+        So each one is projected on both sides, also within the refinement.
+        """
+        return dataclasses.replace(self, locked=(vectors, duals)) if vectors.shape[1] else self
+
     def matmul(self, block: Array) -> Array:
         return self._solve(block, adjoint=False).solution
 
@@ -88,18 +97,24 @@ class Inverse(Operator):
             operator = widened(operator, self.dtype)
             return operator.rmatmul(block) if adjoint else operator.matmul(block)
 
+        def unlocked(block: Array) -> Array:
+            return project_out(self.locked[1], block, self.locked[0]) if self.locked else block
+
         sigma, roots = self.sigma.conj() if adjoint else self.sigma, xp.sqrt(self.sizes)
         wanted = self.tol * column_lengths(rhs / roots) + xp.finfo(roots.dtype).tiny
 
         def refine(state: _Refinement) -> _Refinement:
-            x = state.solution + times(self.rough, state.residual)
-            residual = rhs - times(self.a, x) + sigma * times(self.b, x)
+            step = times(self.rough, state.residual)
+            x = state.solution + (
+                project_out(self.locked[0], step, self.locked[1]) if self.locked else step
+            )
+            residual = unlocked(rhs - times(self.a, x) + sigma * times(self.b, x))
             allowed = wanted + _FLOOR * epsilon(roots.dtype) * column_lengths(x * roots)
             excess = largest(column_lengths(residual / roots) / allowed)
             is_open = (excess > 1) & (excess < state.excess / 4) & (state.steps < _MAX_REFINEMENTS)
             return _Refinement(x, residual, excess, is_open, state.steps + 1)
 
-        rhs, infinite = rhs.astype(self.dtype, copy=False), xp.full_like(self.tol, xp.inf)
+        rhs, infinite = unlocked(rhs.astype(self.dtype, copy=False)), xp.full_like(self.tol, xp.inf)
         first = _Refinement(xp.zeros_like(rhs), rhs, infinite, xp.bool_(True), xp.int32(0))
         return repeat(lambda state: state.is_open, refine, first)
 

@@ -125,6 +125,10 @@ class Goal:
     def priority(self, values: Array) -> Array:
         return self.problem.priority(values)
 
+    def leading(self, values: Array, last: Array, remainder: Columns) -> Array | None:
+        """The wanted vectors as sums of the kept Ritz vectors, if they are not just the first."""
+        return None
+
     def allowed(self, values: Array, extremes: Array, restarts: Array, block: int) -> Array:
         """The residual for each of the first `count` of these values of M."""
         problem, k = self.problem, self.count
@@ -207,6 +211,10 @@ def lanczos(
         projected = xp.diag(xp.pad(state.values, (0, size - keep))).astype(kept.dtype)
         return krylov._replace(basis=basis, projected=projected, filled=xp.int32(keep))
 
+    def wanted(columns: Array, values: Array, last: Array, krylov: Krylov) -> Array:
+        turn = goal.leading(values, last, krylov.remainder)
+        return columns[:, :k] if turn is None else matmul(columns, turn)
+
     def cycle(state: _State) -> _State:
         is_full = state.krylov.filled >= (size if on_cpu() else keep)
         # A loop of no or one pass, since a branch would copy the basis.
@@ -227,8 +235,8 @@ def lanczos(
         best = xp.argsort(xp.where(used, -goal.priority(values), xp.inf), stable=True)[:keep]
         own_values, coefficients = own_values[best], vectors[:, best]
 
-        last = get_rows(coefficients, xp.maximum(krylov.filled - block, 0), block)[:, :k]
-        residuals = residual_norms(krylov.remainder, last)
+        last = get_rows(coefficients, xp.maximum(krylov.filled - block, 0), block)
+        residuals = residual_norms(krylov.remainder, wanted(last, own_values, last, krylov))
         ratio = largest(residuals / goal.allowed(own_values, extremes, state.restarts, block))
         ratio = xp.where(krylov.filled < keep, xp.inf, ratio)
 
@@ -261,9 +269,10 @@ def lanczos(
     )
     end = repeat(unfinished, cycle, first)
     basis, mix = end.krylov.basis, random_block(seed, (keep, block), problem.dtype)
+    last = get_rows(end.coefficients, xp.maximum(end.krylov.filled - block, 0), block)
     return Estimates(
         goal.unfiltered(end.values)[0],
-        from_rows(basis, end.coefficients[:, :k]),
+        from_rows(basis, wanted(end.coefficients, end.values, last, end.krylov)),
         end.extremes[0],
         -end.extremes[1],
         end.ratio <= 1,

@@ -12,10 +12,20 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from jaxdecomp._backend import for_columns, in_groups, in_use, on_host, repeat, select, xp
+from jaxdecomp._backend import (
+    for_columns,
+    in_groups,
+    in_use,
+    lazy_select,
+    on_host,
+    repeat,
+    select,
+    when,
+    xp,
+)
 from jaxdecomp._linalg.dense import dense_eigh
 from jaxdecomp._linalg.full import full_eigh, inverse_cholesky
-from jaxdecomp._linalg.orthonormal import Weighted, orthonormalize
+from jaxdecomp._linalg.orthonormal import Columns, Weighted, orthonormalize
 from jaxdecomp._linalg.products import (
     column_dots,
     everywhere,
@@ -23,10 +33,9 @@ from jaxdecomp._linalg.products import (
     inner,
     largest,
     matmul,
-    project_out,
 )
-from jaxdecomp._linalg.random import fold, random_block
-from jaxdecomp._linalg.scaling import epsilon
+from jaxdecomp._linalg.random import fill_block, fold
+from jaxdecomp._linalg.scaling import epsilon, reciprocal
 from jaxdecomp._operators.inverse import Inverse
 from jaxdecomp._problems.base import Pairs, Ritz
 from jaxdecomp._problems.hermitian import Hermitian
@@ -50,7 +59,9 @@ from jaxdecomp._status import Status
 _SWAMPED = 0.4
 # Of `tol`, the shares for the recurrence and for each solve.
 _RUN_SHARE, _SOLVE_SHARE = 0.5, 0.25
-_MAX_IDLE_RUNS = 2
+# Where B v is short, a residual on A is larger than B's norm shows. So a run that follows an idle
+# one aims lower.
+_IDLE_SHARE, _MAX_IDLE_RUNS = 1e-3, 2
 _GROUP = 8  # of the derivative's systems, which are solved together
 # The diagonal moves by this many roundings, so that σ may be exactly an eigenvalue.
 _NUDGE = 2.0
@@ -71,13 +82,6 @@ def inverse_at(problem: Hermitian, rounding: Rounding, sigma: Array, is_sparse: 
     )
 
 
-def _deflated(inverse: Inverse, kept: Array, duals: Array, rhs: Array) -> Array:
-    """Both projections are needed: each leaves a rounding error, which a huge θ magnifies."""
-    if not kept.shape[1]:
-        return inverse.matmul(rhs)
-    return project_out(kept, inverse.matmul(project_out(duals, rhs, kept)), duals)
-
-
 @dataclasses.dataclass
 class _Nearest(Goal):
     """The values θ of one run compete with the locked pairs for k places."""
@@ -86,7 +90,9 @@ class _Nearest(Goal):
     metric: Weighted
     sigma: Array
     locked: Array  # their distances from σ, less a margin; Inf for a free place
+    tol: Array
     floor: Array  # a residual on A that no solve can beat
+    rounded: Array  # and one that rounding the input would cause
 
     @property
     def count(self) -> int:
@@ -111,17 +117,39 @@ class _Nearest(Goal):
         order = xp.argsort(distances, stable=True)[: self.problem.k + 1]
         return order, distances[order]
 
-    def tolerances(self, values: Array) -> Array:
-        """One more solve makes a residual r on C one of r / θ² on A."""
+    def noise(self, values: Array) -> Array:
         sizes = xp.abs(values)
-        relative = xp.minimum(xp.abs((self.sigma + self.problem.shift) * values + 1), 1)
-        # A looser one would save few solves, and make distinct values pass for copies.
-        tol = xp.minimum(self.problem.settings.tol, self.problem.flat_rounding().default_tol)
-        own = _RUN_SHARE * tol * relative + self.floor * sizes
-        return sizes * own + FLOOR * epsilon(sizes.dtype) * sizes[0] + xp.finfo(sizes.dtype).tiny
+        return self.floor * sizes**2 + 2 * FLOOR * epsilon(sizes.dtype) * sizes[0]
+
+    def tolerances(self, values: Array) -> Array:
+        """One more solve makes a residual r on C one of r / θ² on A. That may be `tol`·|λ|.
+
+        Near λ = 0 it may be what rounding the input causes, but never more than `tol`·|λ − σ|.
+        """
+        sizes, tiny = xp.abs(values), xp.finfo(values.dtype).tiny
+        shares = xp.abs((self.sigma + self.problem.shift) * values + 1)  # |λ| / |λ − σ|
+        relative = xp.minimum(self.tol * shares + self.rounded * sizes, self.tol)
+        return sizes * relative + self.noise(values) + tiny
 
     def is_swamped(self, values: Array) -> Array:
         return xp.abs(values) < epsilon(values.dtype) ** _SWAMPED * xp.abs(values[0])
+
+    def leading(self, values: Array, last: Array, remainder: Columns) -> Array:
+        """Rounding adds copies without end, and they mix into those that have converged.
+
+        All residuals lie in one block, so most sums of many copies have none.
+        """
+        is_apart = xp.abs(xp.diff(values)) > self.noise(values)[1:]
+        labels = xp.cumsum(xp.append(False, is_apart)).astype(values.dtype)
+
+        def least_residuals() -> Array:
+            together = labels == labels[:, None]
+            gram = xp.where(together, inner(last, matmul(remainder.gram, last)), 0)
+            traces = xp.sum(xp.where(together, xp.diagonal(gram).real, 0), axis=1)
+            return full_eigh(-xp.diag(labels) - gram * reciprocal(2 * traces))[1][:, : self.count]
+
+        plain = xp.eye(len(values), self.count, dtype=last.dtype)
+        return when(~everywhere(is_apart[: self.count]), least_residuals, plain)
 
     def allowed(self, values: Array, extremes: Array, restarts: Array, block: int) -> Array:
         """The first value left out must be sure too, or a better one could hide at its end."""
@@ -150,7 +178,9 @@ class _Run(NamedTuple):
     restarts: Array
 
 
-def _run(goal: _Nearest, solve: Callable[[Array], Array], seed: Array, restarts: Array) -> _Run:
+def _run(
+    goal: _Nearest, solve: Callable[[Array], Array], start: Array, seed: Array, restarts: Array
+) -> _Run:
     problem, (n,) = goal.problem, goal.problem.lengths
     if (sizes := inverse_sizes(problem.k, n)) is None:  # the basis is the whole space
         basis = inverse_cholesky(goal.weighted(xp.eye(n, dtype=problem.dtype)))
@@ -158,7 +188,7 @@ def _run(goal: _Nearest, solve: Callable[[Array], Array], seed: Array, restarts:
         best = xp.argsort(-goal.priority(values), stable=True)[: goal.count]
         values, vectors = values[best], matmul(basis, vectors[:, best])
         return _Run(values, vectors, goal.is_whole(values, n + 1), xp.int32(n), xp.int32(1))
-    start = random_block(seed, (n, sizes.block), problem.dtype)
+    start = fill_block(start, sizes.block, seed)
     found = lanczos(goal, solve, sizes, start, restarts)
     values = found.values[: goal.count]
     is_whole = found.converged & goal.is_whole(values, sizes.block)
@@ -178,79 +208,121 @@ def _rayleigh_ritz(problem: Hermitian, basis: Array) -> Ritz:
 
 class _State(NamedTuple):
     pairs: Pairs
-    duals: Array
+    ritz: Ritz
     is_locked: Array
+    is_whole: Array  # whether the last run can have missed no value
     idle: Array  # runs in a row that have not locked their nearest pair
     active: Array
 
 
+def _outside(inverse: Inverse, ritz: Ritz, chosen: Array) -> Inverse:
+    first, duals = xp.argsort(~chosen, stable=True), ritz.duals
+    both = ritz.vectors[0], ritz.vectors[0] if duals is None else duals
+    return inverse.outside(
+        *(in_use(xp.where(chosen, x, 0).T[first], xp.sum(chosen)).T for x in both)
+    )
+
+
+def _verdict(problem: Hermitian, state: _State, ritz: Ritz, metric: Weighted) -> _State:
+    old, is_last, eps = state.pairs, state.idle > 0, epsilon(problem.shift.dtype)
+    rounding = problem.seeing(old.rounding, ritz.values, ritz.vectors)
+    floor = xp.where(is_last, MAX_FLOOR, xp.asarray(ONE_CHECK_FLOOR, problem.shift.dtype))
+    verdict = judged(problem, ritz, rounding, old.next_value, old.width, floor, is_last)
+    # An infinite value shows as a mass that is rounding error, or as an error beyond ‖A‖.
+    is_finite = column_dots(ritz.vectors[0], metric(ritz.vectors[0])) < 1.1
+    noise = eps * problem.sizes(rounding, ritz.values, ritz.vectors)
+    is_finite &= noise <= xp.abs(ritz.values) / 10 + old.rounding.norm
+    pairs = verdict.pairs._replace(
+        matvecs=old.matvecs + xp.int32(2 * problem.k), restarts=old.restarts
+    )
+    return state._replace(pairs=pairs, ritz=ritz, is_locked=verdict.is_done & is_finite)
+
+
+def _polished(goal: _Nearest, inverse: Inverse, state: _State, is_open: Array) -> _State:
+    """One more solve damps the stiff part of each residual, and clears the null space of B.
+
+    It leaves its own backward error, so a vector that fails then takes a step of Newton's method.
+    """
+    problem, seed = goal.problem, goal.problem.settings.seed(1)
+
+    def one_pass(point: tuple[_State, Array, Array]) -> tuple[_State, Array, Array]:
+        old, is_open, passes = point
+        (vectors,), is_first = old.ritz.vectors, passes == 0
+        duals = vectors if old.ritz.duals is None else old.ritz.duals
+        rhs = lazy_select(~is_first, lambda: old.ritz.residuals[0], duals)
+        solve = _outside(inverse, old.ritz, old.is_locked | ~is_first).matmul
+        found = for_columns(is_open, solve, rhs)
+        vectors = xp.where(is_open, select(is_first, found, vectors - found), vectors)
+        ritz = _rayleigh_ritz(problem, orthonormalize(vectors, seed, weighted=goal.weighted))
+        new = _verdict(problem, old, ritz, goal.weighted)
+        distances = xp.abs(ritz.values - goal.sigma)
+        is_reached = (
+            distances * epsilon(distances.dtype) ** _SWAMPED <= distances[xp.argmax(is_open)]
+        )
+        return new, ~new.is_locked & (is_reached | (old.idle > 0)), passes + 1
+
+    def is_needed(point: tuple[_State, Array, Array]) -> Array:
+        return (point[2] == 0) | ((point[2] == 1) & xp.any(point[1]))
+
+    return repeat(is_needed, one_pass, (state, is_open, xp.int32(0)))[0]
+
+
 def pairs_near(problem: Hermitian, rounding: Rounding, inverse: Inverse) -> Pairs:
-    k, sigma, max_iter = problem.k, inverse.sigma, problem.settings.max_iter
-    eps, width = epsilon(sigma.dtype), xp.where(problem.has_mass, xp.inf, rounding.norm)
-    floor, metric = FLOOR * eps * -largest(-inverse.sizes), problem.metric()
+    k, sigma, (tol, max_iter, _) = problem.k, inverse.sigma, problem.settings
+    eps, metric = epsilon(sigma.dtype), problem.metric()
+    # A looser one would save few solves, and make distinct values pass for copies.
+    aim = xp.minimum(tol, rounding.default_tol)
+    # The nudge alone spreads the copies of a value by a few roundings of their rows.
+    floor = 2 * FLOOR * eps / xp.mean(1 / inverse.sizes)
+    rounded = problem.validation.eps / xp.mean(1 / rounding.rows)
 
     def improve(state: _State) -> _State:
-        old, first = state.pairs, xp.argsort(~state.is_locked, stable=True)
-        kept, duals = (
-            in_use(xp.where(state.is_locked, x, 0).T[first], xp.sum(state.is_locked)).T
-            for x in (old.vectors[0], state.duals)
-        )
+        old, is_first = state.pairs, state.pairs.restarts == 0
         # A new value must be nearer than a locked one by more than either may be off.
         noise = eps * problem.sizes(old.rounding, old.values, old.vectors)
-        distances = xp.abs(old.values - sigma) * (1 - problem.settings.tol) - NULL * noise
-        goal = _Nearest(
-            problem,
-            metric,
-            sigma,
-            xp.where(state.is_locked, xp.maximum(distances, 0), xp.inf),
-            floor,
-        )
-        # After the first run, each solve is refined as far as it will go.
-        refined = dataclasses.replace(inverse, tol=xp.where(old.restarts == 0, inverse.tol, 0))
-        solve = partial(_deflated, refined, kept, duals)
+        distances = xp.maximum(xp.abs(old.values - sigma) * (1 - tol) - NULL * noise, 0)
+        distances = xp.where(state.is_locked, distances, xp.inf)
+        share = xp.where(state.idle > 0, _IDLE_SHARE, xp.asarray(_RUN_SHARE, aim.dtype))
+        goal = _Nearest(problem, metric, sigma, distances, share * aim, floor, rounded)
+        # Our own factors mostly need no refinement. After the first run it goes as far as it can.
+        refined = dataclasses.replace(inverse, tol=xp.where(is_first, inverse.tol, 0))
+        is_trusted = on_host() and problem.inverse is None and is_first
+        solver = inverse.rough if is_trusted else _outside(refined, state.ritz, state.is_locked)
         seed = fold(problem.settings.seed(4), old.restarts)
-        # Our own factors mostly need none, so the host's first run goes without.
-        is_trusted = on_host() and problem.inverse is None and old.restarts == 0
-        run = _run(
-            goal, inverse.rough.matmul if is_trusted else solve, seed, max_iter - old.restarts
-        )
+        # Pairs that are all there but fall short are quicker to mend than to find again.
+        is_rough = state.is_whole & ~state.is_locked
+        start = xp.where(is_rough, old.vectors[0], 0)[:, xp.argsort(~is_rough, stable=True)]
+        run = _run(goal, solver.matmul, start, seed, max_iter - old.restarts)
 
         order = goal.places(run.values)[0]
-        is_new, vectors = order[:k] >= k, xp.hstack([old.vectors[0], run.vectors])[:, order[:k]]
-        # One more solve damps the stiff part of each residual, and clears the null space of B.
-        purified = for_columns(is_new, lambda x: solve(problem.weighted(x)), vectors)
-        vectors = orthonormalize(xp.where(is_new, purified, vectors), seed, weighted=goal.weighted)
-        ritz = _rayleigh_ritz(problem, vectors)
-        following = xp.append(old.values, sigma + 1 / run.values)[order[k]]
-        is_last = state.idle > 0
-        verdict = judged(
-            problem,
-            ritz,
-            problem.seeing(old.rounding, ritz.values, ritz.vectors),
-            xp.where(k < len(vectors), following, xp.nan),
-            width,
-            xp.where(is_last, MAX_FLOOR, xp.asarray(ONE_CHECK_FLOOR, sigma.dtype)),
-            is_last,
-        )
-        # An infinite value shows as a mass that is rounding error, or as an error beyond ‖A‖.
-        noise = eps * problem.sizes(verdict.pairs.rounding, ritz.values, ritz.vectors)
-        is_finite = column_dots(ritz.vectors[0], goal.weighted(ritz.vectors[0])) < 1.1
-        is_locked = (
-            verdict.is_done & is_finite & (noise <= xp.abs(ritz.values) / 10 + rounding.norm)
-        )
-        pairs = verdict.pairs._replace(
-            converged=everywhere(is_locked) & run.is_whole,
-            matvecs=old.matvecs + run.solves + xp.int32(2 * k),
+        is_new, following = order[:k] >= k, xp.append(old.values, sigma + 1 / run.values)[order[k]]
+        pairs = old._replace(
+            next_value=xp.where(k < problem.lengths[0], following, xp.nan),
+            matvecs=old.matvecs + run.solves,
             restarts=old.restarts + run.restarts,
         )
-        has_gained = is_locked[xp.argmax(is_new)] & (xp.sum(is_locked) > xp.sum(~is_new))
+        vectors = xp.hstack([old.vectors[0], run.vectors])[:, order[:k]]
+        duals = problem.weighted(vectors) if problem.has_mass else None
+        merged = state.ritz._replace(
+            vectors=(vectors,), duals=duals
+        )  # the first pass needs no more
+        new = _polished(
+            goal, refined, state._replace(pairs=pairs, ritz=merged, is_locked=~is_new), is_new
+        )
+        pairs = new.pairs._replace(converged=everywhere(new.is_locked) & run.is_whole)
+        has_gained = new.is_locked[xp.argmax(is_new)] & (xp.sum(new.is_locked) > xp.sum(~is_new))
         idle = xp.where(has_gained, 0, state.idle + 1)
         active = ~pairs.converged & (idle < _MAX_IDLE_RUNS) & (pairs.restarts < max_iter)
-        duals = ritz.vectors[0] if ritz.duals is None else ritz.duals
-        return select(state.active, _State(pairs, duals, is_locked, idle, active), state)
+        return select(
+            state.active, _State(pairs, new.ritz, new.is_locked, run.is_whole, idle, active), state
+        )
 
-    blank = problem.no_pairs()._replace(rounding=rounding)
-    first = _State(blank, blank.vectors[0], xp.zeros(k, bool), xp.int32(0), problem.usable)
+    width = xp.where(problem.has_mass, xp.inf, rounding.norm)
+    blank = problem.no_pairs()._replace(rounding=rounding, width=width)
+    ritz = Ritz(
+        blank.values, blank.vectors, blank.vectors, blank.vectors[0] if problem.has_mass else None
+    )
+    first = _State(blank, ritz, xp.zeros(k, bool), xp.bool_(False), xp.int32(0), problem.usable)
     return repeat(lambda state: state.active, improve, first).pairs
 
 
@@ -283,7 +355,7 @@ def solve_near(plan: Plan, problem: Any, pairs: Pairs, rhs: Array) -> tuple[Arra
             is_at_sigma = xp.abs(pairs.next_value - sigma) < 4 * largest(widths)
             sigma = xp.where(is_at_sigma, sigma - xp.maximum(step, 32 * largest(widths)), sigma)
         inverse = inverse_at(problem, pairs.rounding, sigma, plan.factors == "sparse")
-        deflated = partial(_deflated, inverse, kept, problem.weighted(kept))
+        deflated = inverse.outside(kept, problem.weighted(kept)).matmul
         flat = widths / xp.fmax(xp.abs(pairs.next_value - sigma), 8 * widths)
 
         def of_columns(rhs: Array, offsets: Array, flat: Array) -> Array:
