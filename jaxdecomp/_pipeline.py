@@ -13,7 +13,8 @@ from jaxdecomp._operators.outline import Outline
 from jaxdecomp._problems.base import Pairs, Problem
 from jaxdecomp._solvers.deflated import solve_deflated
 from jaxdecomp._solvers.plan import Plan
-from jaxdecomp._solvers.shift_invert import shift_invert, solve_near
+from jaxdecomp._solvers.shift_invert import shift_invert
+from jaxdecomp._solvers.shift_tangent import solve_near
 from jaxdecomp._solvers.smallest import factor_or_iterate
 from jaxdecomp._solvers.solve import solve
 from jaxdecomp._subspace.subspace import Subspace
