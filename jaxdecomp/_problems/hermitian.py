@@ -133,7 +133,11 @@ class Hermitian(Problem):
         mix = found.vectors[0][:, best]
         vectors, images = matmul(basis, mix), matmul(image, mix)
         duals = None if dual is None else matmul(dual, mix)
-        return Ritz(found.values[best], (vectors,), (images,), duals).with_quotients()
+        ritz = Ritz(found.values[best], (vectors,), (images,), duals).with_quotients()
+        if self.storage != "function":
+            return ritz
+        # No shift comes off a function, so the quotients may put close values in another order.
+        return ritz.take(self.best_first(ritz.values, self.errors(found.values, found.sizes)[best]))
 
     def _damping(self, rounding: Rounding, values: Array, sizes: Array) -> Array:
         """For pairs of these values and sizes, diagonals S that even out the rows of S (λ − A) S.

@@ -45,7 +45,7 @@ from jaxdecomp._rounding import (
 )
 from jaxdecomp._solvers.factored import with_factors
 from jaxdecomp._solvers.lanczos import lanczos
-from jaxdecomp._solvers.nearest import SWAMPED, Nearest
+from jaxdecomp._solvers.nearest import Nearest
 from jaxdecomp._solvers.plan import Plan, inverse_sizes
 from jaxdecomp._solvers.verify import judged
 
@@ -54,6 +54,7 @@ _RUN_SHARE, _SOLVE_SHARE = 0.5, 0.25
 # Where B v is short, a residual on A is larger than B's norm shows. So a run that follows an idle
 # one aims lower.
 _IDLE_SHARE, _MAX_IDLE_RUNS = 1e-3, 2
+_NEWTON_STEPS = 2
 # The diagonal moves by this many roundings, so that σ may be exactly an eigenvalue.
 NUDGE = 2.0
 
@@ -144,7 +145,7 @@ def _verdict(problem: Hermitian, state: _State, ritz: Ritz, metric: Weighted) ->
 def _polished(goal: Nearest, inverse: Inverse, state: _State, is_open: Array) -> _State:
     """One more solve damps the stiff part of each residual, and clears the null space of B.
 
-    It leaves its own backward error, so a vector that fails then takes a step of Newton's method.
+    It leaves its own backward error, so a vector that fails then takes steps of Newton's method.
     """
     problem, seed = goal.problem, goal.problem.settings.seed(1)
 
@@ -153,19 +154,19 @@ def _polished(goal: Nearest, inverse: Inverse, state: _State, is_open: Array) ->
         (vectors,), is_first = old.ritz.vectors, passes == 0
         duals = vectors if old.ritz.duals is None else old.ritz.duals
         rhs = lazy_select(~is_first, lambda: old.ritz.residuals[0], duals)
-        solve = _outside(inverse, old.ritz, old.is_locked | ~is_first).matmul
+        solve = _outside(inverse, old.ritz, old.is_locked | (is_open & ~is_first)).matmul
         found = for_columns(is_open, solve, rhs)
         vectors = xp.where(is_open, select(is_first, found, vectors - found), vectors)
         ritz = _rayleigh_ritz(problem, orthonormalize(vectors, seed, weighted=goal.weighted))
         new = _verdict(problem, old, ritz, goal.weighted)
-        distances = xp.abs(ritz.values - goal.sigma)
-        is_reached = (
-            distances * epsilon(distances.dtype) ** SWAMPED <= distances[xp.argmax(is_open)]
+        # A swamped vector is far off, and waits for the next run.
+        is_close = new.pairs.residuals <= epsilon(goal.tol.dtype) ** 0.5 * problem.system_sizes(
+            new.pairs
         )
-        return new, ~new.is_locked & (is_reached | (old.idle > 0)), passes + 1
+        return new, ~new.is_locked & is_close, passes + 1
 
     def is_needed(point: tuple[_State, Array, Array]) -> Array:
-        return (point[2] == 0) | ((point[2] == 1) & xp.any(point[1]))
+        return (point[2] == 0) | ((point[2] <= _NEWTON_STEPS) & xp.any(point[1]))
 
     return repeat(is_needed, one_pass, (state, is_open, xp.int32(0)))[0]
 
