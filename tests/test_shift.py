@@ -184,6 +184,16 @@ def test_a_mass_whose_null_space_is_not_along_the_axes(rank, dtype):
         assert_nearest(result, a, b, sigma, every[: rank // 2 + 5])
 
 
+def test_a_run_that_stalls_has_a_dense_one_behind_it(x64):
+    """The values are packed as seen from the shift, and B's null vector is a constant."""
+    b = path_laplacian(200)
+    a = (b + scipy.sparse.diags_array(np.r_[2.0, np.ones(198), 2])).tocsr()
+    every = np.sort(1 / scipy.linalg.eigvalsh(b.toarray(), a.toarray())[1:])
+    assert_nearest(jd.eigh(a, 5, b=b, sigma=0), a, b, 0, every[:20])
+    found = jd.eigh(b @ b, 3, sigma=-500, b=scipy.sparse.eye_array(200)).eigenvalues
+    np.testing.assert_allclose(found, (2 - 2 * np.cos(np.pi * np.arange(3) / 200)) ** 2, atol=1e-11)
+
+
 def test_a_pencil_with_no_finite_value():
     with pytest.raises(jd.ConvergenceError, match="fewer than k finite"):
         jd.eigh(np.array([[0.0, 1], [1, 0]]), 1, b=np.diag([1.0, 0]), sigma=0)

@@ -35,7 +35,7 @@ Factors = Literal["array", "sparse", "given"]
 class Plan(NamedTuple):
     first: Route = "dense"
     fallback: Route | None = None
-    formed: bool = False  # Lanczos takes Aᴴ A as an array, instead of two products a step
+    formed: bool = False  # Aᴴ A, or the inverse, is taken as an array and not by products
     double: bool = False  # the dense solver and Davidson's work in double precision
     warm: bool = False  # the first solver starts from `init`
     block: int | None = None  # for Arnoldi, and for Lanczos where the user has set it
@@ -107,7 +107,9 @@ def choose_near(outline: Outline, k: int, method: str, factors: Factors, has_mas
         refuse_densifying(Plan(), outline, k, method)
     if not has_mass and (is_small or (method == "auto" and n <= _SMALL)):
         return Plan(double=outline.storage != "function")
-    return Plan("inverse", double=factors != "given", factors=factors)
+    is_at_hand = method == "auto" and (factors == "array" or may_decompose(outline))
+    fallback: Route | None = "dense" if is_at_hand else None
+    return Plan("inverse", fallback, is_small, double=factors != "given", factors=factors)
 
 
 def davidson_block(k: int, n: int, storage: str, preconditioned: bool = False) -> int:

@@ -6,13 +6,13 @@ further copies, and the pairs that a huge θ has swamped, where σ is all but an
 """
 
 import dataclasses
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 from jax import Array
 
 from jaxdecomp._backend import (
+    branch,
     for_columns,
     in_use,
     lazy_select,
@@ -22,7 +22,7 @@ from jaxdecomp._backend import (
     xp,
 )
 from jaxdecomp._linalg.dense import dense_eigh
-from jaxdecomp._linalg.full import full_eigh, inverse_cholesky
+from jaxdecomp._linalg.full import cholesky, full_eigh, triangular_inverse
 from jaxdecomp._linalg.orthonormal import Weighted, orthonormalize
 from jaxdecomp._linalg.products import (
     column_dots,
@@ -33,6 +33,7 @@ from jaxdecomp._linalg.products import (
 )
 from jaxdecomp._linalg.random import fill_block, fold
 from jaxdecomp._linalg.scaling import epsilon
+from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.inverse import Inverse
 from jaxdecomp._problems.base import Pairs, Ritz
 from jaxdecomp._problems.hermitian import Hermitian
@@ -46,7 +47,7 @@ from jaxdecomp._rounding import (
 from jaxdecomp._solvers.factored import with_factors
 from jaxdecomp._solvers.lanczos import lanczos
 from jaxdecomp._solvers.nearest import Nearest
-from jaxdecomp._solvers.plan import Plan, inverse_sizes
+from jaxdecomp._solvers.plan import Plan, inverse_sizes, restarts_before_dense
 from jaxdecomp._solvers.verify import judged
 
 # Of `tol`, the shares for the recurrence and for each solve.
@@ -74,6 +75,15 @@ def inverse_at(problem: Hermitian, rounding: Rounding, sigma: Array, is_sparse: 
     )
 
 
+class _State(NamedTuple):
+    pairs: Pairs
+    ritz: Ritz
+    is_locked: Array
+    is_whole: Array  # whether the last run can have missed no value
+    idle: Array  # runs in a row that have not locked their nearest pair
+    active: Array
+
+
 class _Run(NamedTuple):
     values: Array  # θ
     vectors: Array
@@ -82,21 +92,38 @@ class _Run(NamedTuple):
     restarts: Array
 
 
-def _run(
-    goal: Nearest, solve: Callable[[Array], Array], start: Array, seed: Array, restarts: Array
-) -> _Run:
-    problem, (n,) = goal.problem, goal.problem.lengths
-    if (sizes := inverse_sizes(problem.k, n)) is None:  # the basis is the whole space
-        basis = inverse_cholesky(goal.weighted(xp.eye(n, dtype=problem.dtype)))
-        values, vectors = full_eigh(inner(duals := goal.weighted(basis), solve(duals)))
-        best = xp.argsort(-goal.priority(values), stable=True)[: goal.count]
-        values, vectors = values[best], matmul(basis, vectors[:, best])
-        return _Run(values, vectors, goal.is_whole(values, n + 1), xp.int32(n), xp.int32(1))
-    start = fill_block(start, sizes.block, seed)
-    found = lanczos(goal, solve, sizes, start, restarts)
-    values = found.values[: goal.count]
-    is_whole = found.converged & goal.is_whole(values, sizes.block)
-    return _Run(values, found.vectors, is_whole, found.matvecs, found.restarts)
+def _on_whole_space(goal: Nearest, solver: Operator) -> _Run:
+    """For B = L Lᴴ, the values of C are those of Lᴴ (A − σB)⁻¹ L."""
+    (n,), dtype = goal.problem.lengths, goal.problem.dtype
+    factor = cholesky(goal.weighted(xp.eye(n, dtype=dtype)))
+    values, vectors = full_eigh(inner(factor, solver.matmul(factor)))
+    best = xp.argsort(-goal.priority(values), stable=True)[: goal.count]
+    values, vectors = values[best], inner(triangular_inverse(factor), vectors[:, best])
+    return _Run(values, vectors, goal.is_whole(values, n + 1), xp.int32(n), xp.int32(1))
+
+
+def _run(plan: Plan, goal: Nearest, solver: Operator, state: _State) -> _Run:
+    """By Lanczos, unless the plan has a dense run behind it and the last one was idle."""
+    problem, (n,), done = goal.problem, goal.problem.lengths, state.pairs.restarts
+    if plan.formed or (sizes := inverse_sizes(problem.k, n)) is None:
+        return _on_whole_space(goal, solver)
+
+    def by_lanczos() -> _Run:
+        # Pairs that are all there but fall short are quicker to mend than to find again.
+        is_rough, seed = state.is_whole & ~state.is_locked, fold(problem.settings.seed(4), done)
+        start = xp.where(is_rough, state.pairs.vectors[0], 0)[:, xp.argsort(~is_rough, stable=True)]
+        left = problem.settings.max_iter - done
+        left = xp.minimum(left, restarts_before_dense(n)) if plan.fallback else left
+        found = lanczos(goal, solver.matmul, sizes, fill_block(start, sizes.block, seed), left)
+        values = found.values[: goal.count]
+        is_whole = found.converged & goal.is_whole(values, sizes.block)
+        return _Run(values, found.vectors, is_whole, found.matvecs, found.restarts)
+
+    if plan.fallback is None:
+        return by_lanczos()
+    return branch(
+        state.active & (state.idle > 0), lambda: _on_whole_space(goal, solver), by_lanczos
+    )
 
 
 def _rayleigh_ritz(problem: Hermitian, basis: Array) -> Ritz:
@@ -108,15 +135,6 @@ def _rayleigh_ritz(problem: Hermitian, basis: Array) -> Ritz:
     turn = partial(matmul, b=found.vectors[0][:, best])
     duals = None if duals is None else turn(duals)
     return Ritz(found.values[best], (turn(basis),), (turn(images),), duals)
-
-
-class _State(NamedTuple):
-    pairs: Pairs
-    ritz: Ritz
-    is_locked: Array
-    is_whole: Array  # whether the last run can have missed no value
-    idle: Array  # runs in a row that have not locked their nearest pair
-    active: Array
 
 
 def _outside(inverse: Inverse, ritz: Ritz, chosen: Array) -> Inverse:
@@ -171,7 +189,7 @@ def _polished(goal: Nearest, inverse: Inverse, state: _State, is_open: Array) ->
     return repeat(is_needed, one_pass, (state, is_open, xp.int32(0)))[0]
 
 
-def pairs_near(problem: Hermitian, rounding: Rounding, inverse: Inverse) -> Pairs:
+def pairs_near(plan: Plan, problem: Hermitian, rounding: Rounding, inverse: Inverse) -> Pairs:
     k, sigma, (tol, max_iter, _) = problem.k, inverse.sigma, problem.settings
     eps, metric = epsilon(sigma.dtype), problem.metric()
     # A looser one would save few solves, and make distinct values pass for copies.
@@ -192,11 +210,7 @@ def pairs_near(problem: Hermitian, rounding: Rounding, inverse: Inverse) -> Pair
         refined = dataclasses.replace(inverse, tol=xp.where(is_first, inverse.tol, 0))
         is_trusted = on_host() and problem.inverse is None and is_first
         solver = inverse.rough if is_trusted else _outside(refined, state.ritz, state.is_locked)
-        seed = fold(problem.settings.seed(4), old.restarts)
-        # Pairs that are all there but fall short are quicker to mend than to find again.
-        is_rough = state.is_whole & ~state.is_locked
-        start = xp.where(is_rough, old.vectors[0], 0)[:, xp.argsort(~is_rough, stable=True)]
-        run = _run(goal, solver.matmul, start, seed, max_iter - old.restarts)
+        run = _run(plan, goal, solver, state)
 
         order = goal.places(run.values)[0]
         is_new, following = order[:k] >= k, xp.append(old.values, sigma + 1 / run.values)[order[k]]
@@ -207,12 +221,10 @@ def pairs_near(problem: Hermitian, rounding: Rounding, inverse: Inverse) -> Pair
         )
         vectors = xp.hstack([old.vectors[0], run.vectors])[:, order[:k]]
         duals = problem.weighted(vectors) if problem.has_mass else None
-        merged = state.ritz._replace(
-            vectors=(vectors,), duals=duals
-        )  # the first pass needs no more
-        new = _polished(
-            goal, refined, state._replace(pairs=pairs, ritz=merged, is_locked=~is_new), is_new
-        )
+        # The first pass needs no values and no images.
+        merged = state.ritz._replace(vectors=(vectors,), duals=duals)
+        found = state._replace(pairs=pairs, ritz=merged, is_locked=~is_new)
+        new = _polished(goal, refined, found, is_new)
         pairs = new.pairs._replace(converged=everywhere(new.is_locked) & run.is_whole)
         has_gained = new.is_locked[xp.argmax(is_new)] & (xp.sum(new.is_locked) > xp.sum(~is_new))
         idle = xp.where(has_gained, 0, state.idle + 1)
@@ -236,6 +248,6 @@ def shift_invert(plan: Plan, problem: Hermitian) -> Pairs:
         assert problem.sigma is not None
         rounding = problem.equilibrated(problem.flat_rounding(), problem.usable)
         inverse = inverse_at(problem, rounding, problem.sigma, plan.factors == "sparse")
-        return pairs_near(problem, rounding, inverse)
+        return pairs_near(plan, problem, rounding, inverse)
 
     return with_factors(plan, solve, problem.no_pairs(), problem)

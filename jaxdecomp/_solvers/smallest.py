@@ -72,7 +72,7 @@ def _from_below(problem: Hermitian) -> Pairs:
     inverse = inverse_at(problem, rounding, sigma, is_sparse=True)
     assert isinstance(inverse.rough, SparseFactors)
     if is_certain or inverse.rough.is_definite:
-        return pairs_near(problem, rounding, inverse)
+        return pairs_near(Plan("inverse"), problem, rounding, inverse)
     return problem.no_pairs()
 
 
