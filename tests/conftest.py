@@ -34,17 +34,12 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--plans", choices=["gpu"], help="take that platform's plans on this device")
-    parser.addoption("--every", type=int, default=1, help="of each file, run every nth function")
+    parser.addoption("--every", type=int, default=1, help="run only every nth test")
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    functions = {}
-
-    def place(item):
-        in_file = functions.setdefault(item.path, {})
-        return in_file.setdefault(item.originalname, len(in_file))
-
-    items[:] = [item for item in items if place(item) % config.getoption("every") == 0]
+    items[:] = items[:: config.getoption("every")]
 
 
 @pytest.fixture(autouse=True, scope="session")

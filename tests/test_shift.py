@@ -243,7 +243,9 @@ def test_two_derivatives_in_both_patterns_at_ties_and_an_exact_shift(x64):
 
     def loss(data):
         stiffness, mass = matrices(data)
-        return jnp.sum(jd.eigh(stiffness, k, b=mass, sigma=sigma).reconstruct(jnp.sqrt) * target)
+        # The central difference of the gradient magnifies its error a millionfold.
+        result = jd.eigh(stiffness, k, b=mass, sigma=sigma, tol=1e-13)
+        return jnp.sum(result.reconstruct(jnp.sqrt) * target)
 
     def exact(data):
         w, v = scipy.linalg.eigh(*(hermitian(np.asarray(x.todense())) for x in matrices(data)))
