@@ -362,3 +362,10 @@ def test_two_functions_of_a_small_multiple_of_the_identity_are_seldom_far_off():
     found = jax.jit(jax.vmap(jax.grad(loss), (None, 0, 0)))(a, first, second)
     errors = np.array(list(map(relative_error, found, first / np.cosh(1.5) ** 2 + second)))
     assert np.mean(errors < 5e-2) > 0.95 and not np.any(errors > 0.1)
+
+
+def test_two_tied_values_among_close_neighbours_go_by_the_line_through_all():
+    a = with_eigenvalues(np.append(1e-5 * np.arange(32), np.linspace(9, 20, 32)), "f", 28)
+    for function, seed in ((0, 328), (0, 528), (2, 228), (2, 428)):
+        weights = gaussian((3, 64, 64), seed=seed) * np.eye(3)[function, :, None, None]
+        assert error_of_two_functions(a, weights, 1.0) < 2e-2

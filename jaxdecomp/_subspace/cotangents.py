@@ -50,8 +50,8 @@ def _regress(x: Array, y: Array, weights: Array, x_noise: ArrayLike) -> tuple[Ar
     return slope, jnp.sum(weights * residuals**2, axis=-2), spread
 
 
-def _rates(clusters: Clusters, reading: _Reading, d_values: Array) -> tuple[Array, Array]:
-    """Two estimates of f′ / f at each value, and their errors.
+def _rates(clusters: Clusters, reading: _Reading, d_values: Array) -> tuple[Array, Array, Array]:
+    """Two estimates of f′ / f at each value, their errors, and how many values back each.
 
     The first is the slope of λ̄ᵢ against Gᵢᵢ f(λⱼ), which needs no gap. The second is that of
     f(λᵢ) / f(λⱼ) = S̄ⱼᵢ / Sᵢⱼ against λᵢ, which needs nothing of G's diagonal.
@@ -91,7 +91,11 @@ def _rates(clusters: Clusters, reading: _Reading, d_values: Array) -> tuple[Arra
     variances = jnp.stack([misfits[0] + drift**2, jnp.maximum(misfits[1] - pooled_count, 0) + 1])
     errors = jnp.where(spreads > 0, jnp.sqrt(variances / spreads), jnp.inf)
     errors += jnp.where(is_several, jnp.where(count < 6, 100 * jnp.abs(slopes), 5 * errors), 0)
-    return slopes / units, errors / units
+    # Lines through other values bear the first one out if they have its slope.
+    rates = slopes / units
+    (alike,) = reduce_columns([jnp.abs(rates[0] - rates[0, :, None]) < jnp.abs(rates[0]) / 1000])
+    support = jnp.where(is_several, 0, jnp.maximum(count, alike))
+    return rates, errors / units, jnp.stack([support, 0 * support])
 
 
 def _either(x: Array) -> Array:
@@ -130,7 +134,8 @@ def _hermitian_entries(
 
     # Rounding hits f's argument too. At zero, f may see no gap at all, as log(1 + λ) does not.
     argument = eps / 4 * _either(values) * jnp.abs(quotient)
-    rates, doubts = _rates(clusters, reading._replace(rounding=rounding + argument), d_values)
+    blurred = reading._replace(rounding=rounding + argument)
+    rates, doubts, support = _rates(clusters, blurred, d_values)
     noise += argument
     band = noise + together * (eps / 2 * jnp.max(jnp.maximum(size, jnp.abs(s))))
     is_blind = (gaps == 0) | ((clusters.null > 0) & together & (jnp.abs(skew) <= noise))
@@ -149,8 +154,8 @@ def _hermitian_entries(
     total, count, has_rough = reduce_columns(
         [jnp.where(together, misfits**2, 0), together], [is_rough & together]
     )
-    # A line fits a few values by chance, so in a small cluster it must agree more closely.
-    agrees = total < jnp.minimum(count**2 / 4, 2 * count + 25)
+    # A line fits a few values by chance, so through so few it must agree more closely.
+    agrees = total < jnp.minimum(count * jnp.maximum(count, support) / 4, 2 * count + 25)
     errors = jnp.where((misfits < 16) & agrees[:, None], errors, jnp.inf)
     is_rough |= together & (_either(has_rough[0]) > 0)
 
