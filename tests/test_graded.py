@@ -86,6 +86,8 @@ def assert_as_good_as_the_entries(result, a, which):
     ids=lambda x: getattr(x, "__name__", x if isinstance(x, str) else "plan"),
 )
 @given(seed=seeds)
+@example(seed=786)
+@example(seed=1100)
 def test_eigenvalues(method, which, form, seed):
     a = hard_hermitian(seed)
     assert_as_good_as_the_entries(jd.eigh(form(a), K, which=which, method=method), a, which)

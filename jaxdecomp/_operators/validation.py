@@ -42,6 +42,8 @@ class Validation(NamedTuple):
     skew: tuple[Array, Array] | None = None
     # The harmonic mean of its rows' norms. Every value feels that much of ‖A‖.
     felt: Array | None = None
+    # Of a function, a dominant multiple of the identity, which can come off only after a product.
+    offset: Array | None = None
 
     @classmethod
     def of(cls, scale: Array, status: Array, matvecs: int = 0) -> "Validation":
@@ -149,6 +151,11 @@ def _hermitian_function(operator: Operator, seed: Array) -> tuple[Validation, Op
     size = xp.where(is_skewed, skew * xp.sqrt(totals(squared(images))[0] / _PROBES), 0)
     found = found._replace(noise=xp.maximum(found.noise, skew), skew=(size, size))
     found = found._replace(felt=_harmonic_row(reduce_columns([xp.abs(images.T)])[0]))
+    along, lengths, squares = totals(
+        (probes.conj() * images).real, squared(probes), squared(images)
+    )
+    is_dominant = along**2 > 0.98 * lengths * squares
+    found = found._replace(offset=xp.where(is_dominant, along / lengths, 0))
     return found, Scaled(operator, 1 / found.scale), xp.zeros_like(found.scale)
 
 

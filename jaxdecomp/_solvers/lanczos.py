@@ -148,6 +148,19 @@ class Goal:
         return allowed * share.astype(allowed.dtype)
 
 
+@dataclasses.dataclass
+class Offset(Goal):
+    """For M = A − offset·I. On A itself, the basis's loss of orthogonality times that spoils T."""
+
+    offset: Array
+
+    def product(self, block: Array) -> Array:
+        return self.problem.hermitian_form(block) - self.offset * block
+
+    def unfiltered(self, values: Array) -> tuple[Array, ArrayLike]:
+        return values + self.offset, 1.0
+
+
 def expand(
     product: Product,
     seed: Array,

@@ -24,7 +24,7 @@ from jaxdecomp._problems.singular import Singular
 from jaxdecomp._rounding import ONE_CHECK_FLOOR
 from jaxdecomp._solvers.chebyshev import filtered_lanczos
 from jaxdecomp._solvers.davidson import Seen, davidson
-from jaxdecomp._solvers.lanczos import Estimates, Goal, lanczos
+from jaxdecomp._solvers.lanczos import Estimates, Goal, Offset, lanczos
 from jaxdecomp._solvers.plan import (
     Plan,
     Route,
@@ -163,6 +163,9 @@ def _fast_path(plan: Plan, problem: Problem, start: Array | None) -> Pairs:
         block = sizes.block
         if plan.filtered:
             found = filtered_lanczos(problem, sizes, restarts)
+        elif (offset := problem.validation.offset) is not None:
+            goal = Offset(problem, offset)
+            found = lanczos(goal, goal.product, sizes, start, restarts)
         else:
             found = lanczos(Goal(problem), product, sizes, start, restarts)
     pairs = _verified(problem, found)
