@@ -30,6 +30,8 @@ _MAX_SKEW = 0.01
 _MAX_NOISE = 0.05
 # Asymmetry below this many eps is rounding error.
 _ROUNDED = 16
+# A multiple of the identity is dominant if it makes up this share of the images' squares.
+_DOMINANT = 0.98
 
 
 class Validation(NamedTuple):
@@ -148,13 +150,12 @@ def _hermitian_function(operator: Operator, seed: Array) -> tuple[Validation, Op
     skew = _relative(form - adjoint(form), images) * (len(probes) / (_PROBES - 1)) ** 0.5 / 2
     found = found.refusing(found.is_unexplained(skew), Status.NOT_HERMITIAN)
     is_skewed = (skew > 8 * found.noise + _ROUNDED * found.eps) & (not operator.self_adjoint)
-    size = xp.where(is_skewed, skew * xp.sqrt(totals(squared(images))[0] / _PROBES), 0)
+    terms = (probes.conj() * images).real, squared(probes), squared(images)
+    along, lengths, squares = totals(*terms)
+    size = xp.where(is_skewed, skew * xp.sqrt(squares / _PROBES), 0)
     found = found._replace(noise=xp.maximum(found.noise, skew), skew=(size, size))
     found = found._replace(felt=_harmonic_row(reduce_columns([xp.abs(images.T)])[0]))
-    along, lengths, squares = totals(
-        (probes.conj() * images).real, squared(probes), squared(images)
-    )
-    is_dominant = along**2 > 0.98 * lengths * squares
+    is_dominant = along**2 > _DOMINANT * lengths * squares
     found = found._replace(offset=xp.where(is_dominant, along / lengths, 0))
     return found, Scaled(operator, 1 / found.scale), xp.zeros_like(found.scale)
 

@@ -150,7 +150,7 @@ class Goal:
 
 @dataclasses.dataclass
 class Offset(Goal):
-    """For M = A − offset·I. On A itself, the basis's loss of orthogonality times that spoils T."""
+    """For M = A − offset·I. On A itself, T would err by the offset times ‖Qᴴ Q − I‖."""
 
     offset: Array
 
