@@ -21,7 +21,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxdecomp._backend import on_host, repeat, select, xp
-from jaxdecomp._linalg.products import column_lengths, largest, reduce_columns
+from jaxdecomp._linalg.products import column_lengths, column_squares, largest, reduce_columns
 from jaxdecomp._linalg.scaling import epsilon, reciprocal
 
 # One array for each side of a problem: (V,) for eigenpairs, and (V, U) for singular triplets.
@@ -129,7 +129,7 @@ class Rounding(NamedTuple):
 
     def _spans(self, vectors: Sides) -> list[Array]:
         pairs = zip(self.weights, vectors, strict=True)
-        return [column_lengths(x if len(w) == 1 else w * x) for w, x in pairs]
+        return [xp.sqrt(column_squares(x if len(w) == 1 else w * x, joint=True)) for w, x in pairs]
 
     def seeing(self, values: Array, vectors: Sides) -> "Rounding":
         """With both norms raised to what these Rayleigh quotients show, unless those are NaN."""
@@ -162,7 +162,7 @@ class Rounding(NamedTuple):
             rows = xp.maximum(xp.minimum(self.level * span * weight, self.norm), sizes)
             allowed = xp.maximum(tolerances + self.floor_unit(floor) * rows, tiny)
             size = column_lengths(residual)[None] if len(weight) == 1 else xp.abs(residual)
-            sides.append(reduce_columns([(size / allowed) ** 2, size**2, (size / rows) ** 2]))
+            sides.append(reduce_columns([(size / x) ** 2 for x in (allowed, 1, rows)], joint=True))
         ratios, norms, bounds = (
             xp.sqrt(xp.maximum(*x)) for x in zip(sides[0], sides[-1], strict=True)
         )

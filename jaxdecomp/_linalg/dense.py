@@ -16,10 +16,11 @@ from typing import NamedTuple
 
 from jax import Array
 
-from jaxdecomp._backend import branch, on_host, repeat, select, xp
+from jaxdecomp._backend import branch, lazy_select, on_host, repeat, select, xp
 from jaxdecomp._jax.double import in_double
 from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._linalg.full import full_eigh, inverse_cholesky, is_rotated, partial_eigh
+from jaxdecomp._linalg.masks import identity, lower, triu
 from jaxdecomp._linalg.orthonormal import orthonormalize
 from jaxdecomp._linalg.products import (
     adjoint,
@@ -33,6 +34,7 @@ from jaxdecomp._linalg.products import (
     largest,
     matmul,
     reduce_columns,
+    running_count,
 )
 from jaxdecomp._linalg.scaling import epsilon, reciprocal
 from jaxdecomp._linalg.svd import MAX_ROTATED, full_svd, suits_library
@@ -72,13 +74,14 @@ def dense_eigh(
     No work is spent on refining unless the input is `usable`, and none is traced if that is `None`.
     """
     rows = column_maxima(xp.abs(a))
+    rotated = is_rotated(a) if b is None else None
     if b is None:
         values, vectors = full_eigh(a)
-        first, finest, _ = _start(a, rows, values, (vectors,), is_rotated(a), tol, eps)
     else:
         whitener = inverse_cholesky(b)
         values, vectors = full_eigh(inner(whitener, matmul(a, whitener)))
-        first, finest, _ = _start(a, rows, values, (matmul(whitener, vectors),), None, tol, eps)
+        vectors = matmul(whitener, vectors)
+    first, finest, _ = _start(a, rows, values, (vectors,), rotated, tol, eps)
     norm = xp.maximum(xp.abs(values[0]), xp.abs(values[-1]))
 
     def one_pass(state: Decomposition) -> Decomposition:
@@ -103,6 +106,8 @@ def dense_eigh(
         v, rough, merits = test.improved(v, coupling, redecomposed, tol, state.passes)
         return Decomposition(values, (v,), sizes, rough, state.passes + 1, merits)
 
+    if isinstance(rotated, Array):  # the size of the batch decides this, so XLA drops one side
+        return branch(~rotated, lambda: _refined(one_pass, first, usable), lambda: first)
     return _refined(one_pass, first, usable)
 
 
@@ -138,9 +143,9 @@ def dense_svd(a: Array, tol: Array, eps: Array | float, usable: Array | None) ->
         is_sorted = everywhere(
             xp.append(merits[1:] - merits[:-1] <= 0.01 * xp.maximum(merits[1:], 0), True)
         )
-        v, image = branch(~is_sorted, pivoted, lambda: (v, image))
+        v, image = lazy_select(~is_sorted, pivoted, (v, image))
         u = orthonormalize(image, xp.uint32(0))
-        projected, overlap = xp.triu(inner(u, image)), hermitian_part(inner(v, v))
+        projected, overlap = triu(inner(u, image)), hermitian_part(inner(v, v))
         bounds = branch(
             is_graded,
             lambda: xp.minimum(inner(xp.abs(u), matmul(xp.abs(a), xp.abs(v))), norm),
@@ -150,7 +155,7 @@ def dense_svd(a: Array, tol: Array, eps: Array | float, usable: Array | None) ->
         # Both sides' couplings count, and that of V is their mean, weighted by the values.
         both, share = projected + adjoint(projected), values * reciprocal(values + values[:, None])
         coupling = projected * share.T + (adjoint(projected) - overlap * values) * share
-        bounds = xp.triu(bounds) + xp.triu(bounds, 1).T
+        bounds = xp.where(lower(len(bounds)), bounds.T, bounds)
         test = _Test(values, sizes, both, bounds, overlap, xp.ones((), norm.dtype))
 
         def redecomposed(basis: Array, active: Array, level: Array) -> Array:
@@ -201,7 +206,7 @@ def _refined(
 
 
 def _diagonals(*matrices: Array) -> tuple[Array, ...]:
-    eye = xp.eye(len(matrices[0]), dtype=bool)
+    eye = identity(len(matrices[0]))
     return reduce_columns([xp.where(eye, x.real, 0) for x in matrices], joint=True)
 
 
@@ -225,10 +230,12 @@ class _Test(NamedTuple):
     ) -> tuple[Array, Array, Array]:
         """The vectors after one step, if they need it, whether they did, and their merits."""
         n, eps, magnitudes = len(self.values), epsilon(self.values.dtype), xp.abs(self.values)
-        eye, floor = xp.eye(n, dtype=bool), direct_floor(n) * eps
+        eye, floor = identity(n), direct_floor(n) * eps
         allowed = self._allowed(tol, passes)
         ratios = xp.where(eye, 0, xp.abs(self.projected) / allowed)
-        drift = xp.abs(self.overlap - eye) / (floor / 2 * self.overlap_bounds)
+        drift = xp.abs(self.overlap - eye.astype(self.values.dtype)) / (
+            floor / 2 * self.overlap_bounds
+        )
         squares, worst_drift = reduce_columns([ratios**2], [drift], joint=True)
         rough = ~everywhere((squares <= 1) & (worst_drift <= 1))
 
@@ -247,7 +254,7 @@ class _Test(NamedTuple):
             step = xp.where(taken, coupling / gaps, (eye - self.overlap) / 2)
             step += eye + matmul(step, step) / 2
 
-            places = xp.maximum(xp.cumsum(active, dtype=xp.int32) - 1, 0)
+            places = xp.maximum(running_count(active) - 1, 0)
 
             def rotated() -> Array:
                 rotation = redecomposed(step, active, xp.where(level > 0, level, 1))[:, places]

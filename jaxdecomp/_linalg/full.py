@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxdecomp._backend import on_host, xp
 from jaxdecomp._linalg.jacobi import jacobi_eigh
+from jaxdecomp._linalg.masks import identity
 from jaxdecomp._linalg.products import adjoint, hermitian_part, largest, reduce_columns
 from jaxdecomp._linalg.scaling import refuse_double_on_tpu
 from jaxdecomp._linalg.stacks import library_call, on_whole_batch
@@ -31,7 +32,7 @@ def is_rotated(matrix: Array) -> Any:
     """Whether `full_eigh` takes Jacobi rotations, which keep small values accurate."""
     if on_host() or len(matrix) > _JACOBI_EIGH:
         return np.False_
-    return on_whole_batch(lambda stack: jnp.full(len(stack), _takes_rotations(stack)))(matrix)
+    return on_whole_batch(lambda stack: jnp.bool_(_takes_rotations(stack)))(matrix)
 
 
 @on_whole_batch
@@ -65,7 +66,7 @@ def partial_eigh(matrix: Array, active: Array) -> tuple[Array, Array]:
     # The other rows get a value below all of the block's, which Gershgorin's discs bound.
     bound = largest(reduce_columns([jnp.abs(block)])[0])
     parked = jnp.where(bound > 0, -1.5 * bound, -1)
-    return full_eigh(jnp.where(jnp.eye(n, dtype=bool) & ~active, parked, block))
+    return full_eigh(jnp.where(identity(n) & ~active, parked, block))
 
 
 @on_whole_batch
@@ -87,8 +88,8 @@ def cholesky(matrix: Array) -> Array:
 @on_whole_batch
 def _inverse_of_stack(factors: Array) -> Array:
     def inverse(stack: Array) -> Array:
-        identity = jnp.broadcast_to(jnp.eye(stack.shape[-1], dtype=stack.dtype), stack.shape)
-        return lax.linalg.triangular_solve(stack, identity, left_side=True, lower=True)
+        eye = jnp.broadcast_to(identity(stack.shape[-1], stack.dtype), stack.shape)
+        return lax.linalg.triangular_solve(stack, eye, left_side=True, lower=True)
 
     return library_call(inverse, factors, factors.shape[-1] ** 3)
 

@@ -8,10 +8,12 @@ small units keeps its digits.
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 from jax import Array
 
 from jaxdecomp._backend import lazy_select, on_host, repeat, xp
 from jaxdecomp._linalg.full import cholesky, inverse_cholesky
+from jaxdecomp._linalg.masks import identity, lower, triu
 from jaxdecomp._linalg.products import (
     along_rows,
     everywhere,
@@ -131,32 +133,32 @@ def _by_cholesky(columns: Columns, margin: float) -> tuple[Array, Array, Array]:
     Also for each column, its squared cosines with those before it, summed, and its squared norm.
     """
     gram = columns.gram
-    identity = xp.eye(len(gram), dtype=gram.dtype)
-    squares = gram.diagonal().real if on_host() else reduce_columns([gram.real * identity.real])[0]
+    eye = identity(len(gram), gram.dtype)
+    squares = gram.diagonal().real if on_host() else reduce_columns([gram.real * eye.real])[0]
     unit = reciprocal(xp.sqrt(squares))
     gram = gram * unit * unit[:, None]
     # A pass over nearly orthogonal columns leaves them orthonormal to rounding.
-    (overlaps,) = reduce_columns([xp.triu(squared(gram - identity))])
-    gram += identity * _is_rough(largest(overlaps), len(gram)) * (margin * epsilon(gram.dtype))
+    (overlaps,) = reduce_columns([triu(squared(gram - eye))])
+    gram += eye * _is_rough(largest(overlaps), len(gram)) * (margin * epsilon(gram.dtype))
     factor = _inverse_factor(gram)
     if columns.dual is not None:  # near the null space of B, the products cancel, and err by more
         is_indefinite = ~everywhere(xp.isfinite(factor))
-        factor = lazy_select(is_indefinite, lambda: _inverse_factor(gram + identity / 16), factor)
+        factor = lazy_select(is_indefinite, lambda: _inverse_factor(gram + eye / 16), factor)
     return unit[:, None] * factor, overlaps, squares
 
 
 def _by_newton(columns: Columns) -> tuple[Columns, Array]:
     """A pass that takes the inverse factor by Newton's method, and whether that was too far off."""
     gram = columns.gram
-    identity = xp.eye(len(gram), dtype=gram.dtype)
-    (squares,), eps = totals(squared(gram - identity)), epsilon(gram.dtype)
+    eye = identity(len(gram), gram.dtype)
+    (squares,), eps = totals(squared(gram - eye)), epsilon(gram.dtype)
     if on_host() and squares <= len(gram) * (4 * eps) ** 2:  # the pass would only round again
         return columns, xp.bool_(False)
-    upper = xp.tri(len(gram), dtype=gram.dtype).T - identity / 2
-    factor = identity - upper * (gram - identity)
-    factor -= matmul(factor, upper * (inner(factor, matmul(gram, factor)) - identity))
+    upper = lower(len(gram)).T - eye / 2
+    factor = eye - upper * (gram - eye)
+    factor -= matmul(factor, upper * (inner(factor, matmul(gram, factor)) - eye))
     rough = squares > eps**0.5
-    return columns.times(xp.where(rough, identity, factor)), rough
+    return columns.times(xp.where(rough, eye, factor)), rough
 
 
 def _inverse_factor(gram: Array) -> Array:
@@ -169,6 +171,6 @@ def _inverse_factor(gram: Array) -> Array:
         return reciprocal(xp.sqrt(gram.real)).astype(gram.dtype)
     if width > (8 if on_host() else 64):
         return inverse_cholesky(gram)
-    identity = xp.eye(width, dtype=gram.dtype)
-    rows = (gram, identity), (identity, identity / epsilon(gram.dtype) ** 2)
-    return cholesky(xp.concatenate([xp.concatenate(row, axis=1) for row in rows]))[width:, :width]
+    eye = identity(width, gram.dtype)
+    last = np.concatenate([eye, eye / epsilon(gram.dtype) ** 2], axis=1)
+    return cholesky(xp.concatenate([xp.concatenate([gram, eye], axis=1), last]))[width:, :width]

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxdecomp._backend import barrier, on_host, xp
 from jaxdecomp._jax.platform import may_run_on_cpu, on_cpu
+from jaxdecomp._linalg.masks import identity, lower
 
 HIGHEST = lax.Precision.HIGHEST
 # Sums this short are written out. In a large batch they then fuse with their neighbours, where a
@@ -23,6 +24,8 @@ _LONG = 1024
 _RUN = 64
 # Up to this many entries for each array, a reduction is compiled for few kernels and not for speed.
 _JOINT = 2**15
+# XLA splits a reduction over more entries than this into several kernels.
+_UNSPLIT = 32
 # Up to this many entries, the host multiplies by a narrow block one column at a time.
 _CACHED = 2**22
 
@@ -95,7 +98,7 @@ def real_diagonal(a: Array) -> Array:
     """By a masked sum, which fuses. `jnp.diagonal` gathers, and its gradient scatters."""
     if on_host():
         return a.diagonal().real
-    return column_sums(xp.where(xp.eye(len(a), dtype=bool), a.real, 0))
+    return column_sums(xp.where(identity(len(a)), a.real, 0))
 
 
 def _widened(x: Array, axis: int, terms: int, outputs: tuple[int, int]) -> Array:
@@ -183,9 +186,9 @@ def column_dots(a: Array, b: Array) -> Array:
     return column_sums(xp.vstack([xp.einsum("ijk,ijk->jk", *runs), rest]).real)
 
 
-def column_squares(a: Array) -> Array:
+def column_squares(a: Array, joint: bool = False) -> Array:
     """‖aⱼ‖² for each column j, by one kernel."""
-    return column_dots(a, a) if on_host() else reduce_columns([squared(a)])[0]
+    return column_dots(a, a) if on_host() else reduce_columns([squared(a)], joint=joint)[0]
 
 
 def column_norms(a: Array) -> Array:
@@ -225,7 +228,7 @@ def outside_rows(rows: Array, block: Array) -> Array:
 
 def is_orthonormal(columns: Array, within: ArrayLike) -> Array:
     """Whether every overlap is within this much of what it should be."""
-    errors = inner(columns, columns) - xp.eye(columns.shape[1], dtype=columns.dtype)
+    errors = inner(columns, columns) - identity(columns.shape[1], columns.dtype)
     return largest(xp.abs(errors)) <= within
 
 
@@ -250,4 +253,14 @@ def totals(*arrays: Array) -> tuple[Array, ...]:
 
 def everywhere(condition: Array) -> Array:
     """Whether it holds all over a small array, by one kernel."""
-    return xp.all(condition) if on_host() else largest(xp.where(condition, 0, xp.float32(1))) == 0
+    if on_host() or condition.size <= _UNSPLIT:
+        return xp.all(condition)
+    return largest(xp.where(condition, 0, xp.float32(1))) == 0
+
+
+def running_count(flags: Array) -> Array:
+    """The cumulative sum of a short vector of booleans, by one kernel."""
+    if on_host():
+        return flags.cumsum(dtype=np.int32)
+    counted = (lower(len(flags)) & flags).T.astype(np.float32)
+    return reduce_columns([counted], joint=True)[0].astype(np.int32)

@@ -48,6 +48,14 @@ def random_signs(seed: Array, shape: tuple[int, int], dtype: DTypeLike) -> Array
     return 1 - 2 * (random_block(seed, shape, np.float32) < 0).astype(dtype)
 
 
+def disjoint_block(seed: Array, shape: tuple[int, int], dtype: DTypeLike) -> Array:
+    """Random columns that are orthonormal with no work, since no two share a row."""
+    (length, width), real = shape, np.finfo(dtype).dtype
+    is_own = xp.arange(length)[:, None] % width == xp.arange(width)
+    sizes = ((length - np.arange(width) + width - 1) // width) ** -0.5
+    return xp.where(is_own, random_signs(seed, shape, dtype) * sizes.astype(real), 0)
+
+
 def fill_block(vectors: Array, width: int, seed: Array) -> Array:
     """`vectors`, cut or padded to `width` columns, with noise for missing or zero columns."""
     vectors = vectors[:, :width]

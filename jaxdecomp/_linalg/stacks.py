@@ -26,17 +26,26 @@ _UNSPLIT_COST = 200_000
 
 
 def on_whole_batch(call: Call) -> Call:
-    """`call`, which takes a stack, for one matrix. Every enclosing `vmap` joins that one stack."""
+    """`call`, which takes a stack, for one matrix. Every enclosing `vmap` joins that one stack.
+
+    A scalar that it returns is common to the batch.
+    """
     on_stack = custom_vmap(call)
 
     @on_stack.def_vmap
     def grow(size: int, batched: list[bool], stacks: Array) -> tuple[Any, Any]:
         with own_settings():  # a user's `vmap` gets here from outside the compiled call
             found = on_stack(lax.collapse(stacks, 0, 2))
-        split = jax.tree.map(lambda x: x.reshape(*stacks.shape[:2], *x.shape[1:]), found)
-        return split, jax.tree.map(lambda _: True, found)
 
-    return functools.wraps(call)(lambda a: jax.tree.map(lambda x: x[0], on_stack(a[None])))
+        def split(x: Array) -> Array:
+            return x.reshape(*stacks.shape[:2], *x.shape[1:]) if x.ndim else x
+
+        return jax.tree.map(split, found), jax.tree.map(lambda x: x.ndim > 0, found)
+
+    def on_one(a: Array) -> Any:
+        return jax.tree.map(lambda x: x[0] if x.ndim else x, on_stack(a[None]))
+
+    return functools.wraps(call)(on_one)
 
 
 def library_call(call: Call, stack: Array, cost: int) -> Any:

@@ -22,7 +22,7 @@ from jaxdecomp._backend import (
 from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._jax.rules import Along, with_tangent
-from jaxdecomp._linalg.products import as_double, matmul, squared
+from jaxdecomp._linalg.products import as_double, everywhere, matmul, squared
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.compressed import Compressed
 
@@ -45,16 +45,19 @@ def _sorting(index: Array, known: Array | None) -> Array:
     if known is not None:
         return known
     as_it_is = xp.arange(len(index), dtype=index.dtype)
-    unsorted = xp.any(index[1:] < index[:-1])
+    unsorted = ~everywhere(index[1:] >= index[:-1])
     return when(unsorted, lambda: xp.argsort(index, stable=False).astype(index.dtype), as_it_is)
 
 
-def _sum_into(length: int, index: Array, terms: Array) -> Array:
-    total = xp.zeros((length, *terms.shape[1:]), terms.dtype)
+def _add_at(total: Array, index: Array, terms: Array) -> Array:
     if on_host():
         np.add.at(np.asarray(total), index, terms)
         return total
     return total.at[index].add(terms, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _sum_into(length: int, index: Array, terms: Array) -> Array:
+    return _add_at(xp.zeros((length, *terms.shape[1:]), terms.dtype), index, terms)
 
 
 @pytree
@@ -188,6 +191,17 @@ class _Layout(NamedTuple):
     tail_steps: Array
 
 
+def _running_sums(counts: Array) -> Array:
+    """By doubling, in one loop. XLA's own cumulative sum compiles a dozen kernels."""
+    places = xp.arange(len(counts), dtype=counts.dtype)
+
+    def double(index: Array, sums: Array) -> Array:
+        earlier = places - (1 << index)
+        return sums + xp.where(earlier >= 0, _take(sums, xp.maximum(earlier, 0)), 0)
+
+    return loop(len(counts).bit_length(), double, counts)
+
+
 def _pack(matrix: Sparse) -> _Layout:
     row_count, entries = matrix.size[0], len(matrix.data)
     rows, columns, data = matrix.rows, matrix.columns, matrix.data
@@ -196,7 +210,7 @@ def _pack(matrix: Sparse) -> _Layout:
         columns, data = _take(columns, order), _take(data, order)
     width = min(math.ceil(1.2 * entries / row_count), _MAX_WIDTH)
     lengths = _sum_into(row_count, rows, xp.ones_like(rows))
-    ends = xp.cumsum(lengths, dtype=rows.dtype)
+    ends = _running_sums(lengths)
     starts = ends - lengths
 
     def chunks(first: Array, end: Array) -> tuple[Slots, Slots]:
@@ -207,7 +221,7 @@ def _pack(matrix: Sparse) -> _Layout:
         return found if on_cpu() else (_slots(found[0]), _slots(found[1]))
 
     extra = xp.maximum(lengths - 1, 0) // width
-    extra_ends = xp.cumsum(extra, dtype=rows.dtype)
+    extra_ends = _running_sums(extra)
     per_step = min(_CHUNKS_PER_STEP, (entries // width // _RUN + 1) * _RUN)
     slot = xp.arange(math.ceil((entries // width + 1) / per_step) * per_step, dtype=rows.dtype)
     slot = slot.reshape(-1, per_step)
@@ -244,9 +258,11 @@ def _presummed(rows: Array, sums: Array) -> Array:
 
 def _product(layout: _Layout, block: Array) -> Array:
     def add_tail(groups: Array | slice, total: Array) -> Array:
-        (data, columns), rows = jax.tree.map(lambda x: x[groups], (layout.tail, layout.tail_rows))
-        sums = stored(lambda: _chunk_sums(data, columns, block))  # or its gathers do not fuse
-        return total.at[rows].add(_presummed(rows, sums))
+        def sums() -> Array:  # stored, or its gathers do not fuse
+            return _chunk_sums(*jax.tree.map(lambda x: x[groups], layout.tail), block)
+
+        rows = layout.tail_rows[groups]
+        return _add_at(total, rows, _presummed(rows, stored(sums)))
 
     head = _chunk_sums(*layout.head, block)
     if not on_cpu():

@@ -129,15 +129,12 @@ class Hermitian(Problem):
         a = hermitian_part(inner(basis, image))
         b = None if dual is None else hermitian_part(inner(basis, dual))
         found = dense_eigh(a, b, 0 * self.shift, epsilon(basis.dtype), self.usable)
-        best = self.best_first(found.values, self.errors(found.values, found.sizes))[: new.shape[1]]
-        mix = found.vectors[0][:, best]
+        (mix,) = found.vectors
         vectors, images = matmul(basis, mix), matmul(image, mix)
         duals = None if dual is None else matmul(dual, mix)
-        ritz = Ritz(found.values[best], (vectors,), (images,), duals).with_quotients()
-        if self.storage != "function":
-            return ritz
-        # No shift comes off a function, so the quotients may put close values in another order.
-        return ritz.take(self.best_first(ritz.values, self.errors(found.values, found.sizes)[best]))
+        ritz = Ritz(found.values, (vectors,), (images,), duals).with_quotients()
+        order = self.best_first(ritz.values, self.errors(found.values, found.sizes))
+        return ritz.take(order[: new.shape[1]])
 
     def _damping(self, rounding: Rounding, values: Array, sizes: Array) -> Array:
         """For pairs of these values and sizes, diagonals S that even out the rows of S (λ − A) S.

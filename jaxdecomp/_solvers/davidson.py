@@ -20,7 +20,7 @@ from jaxdecomp._backend import for_columns, lazy_select, repeat, select, xp
 from jaxdecomp._linalg.conjugate_residual import step_limit
 from jaxdecomp._linalg.orthonormal import orthonormalize
 from jaxdecomp._linalg.products import everywhere, largest, project_out
-from jaxdecomp._linalg.random import fill_block, fold, random_block
+from jaxdecomp._linalg.random import disjoint_block, fill_block, fold
 from jaxdecomp._problems.base import Pairs, Problem, Ritz
 from jaxdecomp._rounding import FLOOR, MAX_FLOOR, Rounding, Sides
 from jaxdecomp._solvers.deflated import Search, search
@@ -164,7 +164,7 @@ def davidson(
         )
 
     guess = xp.zeros((n, 0), problem.dtype) if start is None else start.astype(problem.dtype)
-    vectors = orthonormalize(fill_block(guess, block, seed), seed)
+    vectors = disjoint_block(fold(seed, 2**20), (n, block), problem.dtype)
     sides = (vectors, *(xp.zeros((m, block), vectors.dtype) for m in problem.lengths[1:]))
     zeros = xp.zeros(k, real)
     none, infinite = xp.int32(0), xp.asarray(xp.inf, real)
@@ -174,7 +174,7 @@ def davidson(
     blank = Pairs(zeros, sides, zeros, zeros, zeros[0], width, grading, xp.bool_(False), none, none)
     first = _State(
         Ritz(xp.full(block, infinite), sides, sides, vectors if problem.has_mass else None),
-        corrections=random_block(fold(seed, 2**20), (n, block), vectors.dtype),
+        corrections=fill_block(guess, block, seed),
         best=_first(blank._replace(slack=zeros), k),
         floor=xp.asarray(FLOOR * len(problem.lengths) ** 2, real),
         ratio=infinite,

@@ -21,6 +21,7 @@ from jax.typing import ArrayLike
 from jaxdecomp._backend import batch_max, get_rows, in_use, loop, repeat, select, set_rows, xp
 from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._linalg.full import partial_eigh
+from jaxdecomp._linalg.masks import identity, lower
 from jaxdecomp._linalg.orthonormal import (
     Attempt,
     Columns,
@@ -69,9 +70,7 @@ class Krylov(NamedTuple):
 
     @property
     def hermitian(self) -> Array:
-        return xp.where(
-            xp.tri(len(self.basis), dtype=bool), self.projected, adjoint(self.projected)
-        )
+        return xp.where(lower(len(self.basis)), self.projected, adjoint(self.projected))
 
 
 class _State(NamedTuple):
@@ -221,7 +220,7 @@ def lanczos(
             in_use(krylov.basis, krylov.filled), in_use(state.coefficients, krylov.filled)
         )
         basis = xp.concatenate([kept.T, xp.zeros((size - keep, n), kept.dtype)])
-        projected = xp.diag(xp.pad(state.values, (0, size - keep))).astype(kept.dtype)
+        projected = identity(size, kept.dtype) * xp.pad(state.values, (0, size - keep))
         return krylov._replace(basis=basis, projected=projected, filled=xp.int32(keep))
 
     def wanted(columns: Array, values: Array, last: Array, krylov: Krylov) -> Array:

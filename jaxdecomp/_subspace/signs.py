@@ -3,7 +3,7 @@
 from jax import Array
 
 from jaxdecomp._backend import constant, xp
-from jaxdecomp._linalg.products import column_maxima, column_norms, column_sums, reduce_columns
+from jaxdecomp._linalg.products import column_norms, reduce_columns
 
 # Entries this close to the largest count as tied, so that solver error cannot pick another.
 _NEARLY = 1 - 2**-12
@@ -17,10 +17,8 @@ def phases(vectors: Array, reference: Array | None) -> Array:
     A column with a usable `reference` (of unit norm) gets a positive overlap with that instead.
     """
     size = xp.abs(constant(vectors))
-    # Places count from the end, so that the first large entry has the highest.
-    places = xp.arange(len(vectors), 0, -1, dtype=xp.int32)[:, None]
-    large = size >= _NEARLY * reduce_columns(maxima=[size])[0]
-    anchor = column_sums(xp.where(places == column_maxima(large * places), vectors, 0))
+    first = xp.argmax(size >= _NEARLY * reduce_columns(maxima=[size])[0], axis=0)
+    anchor = xp.take_along_axis(vectors, first[None], axis=0)[0]
     if reference is not None:
         overlap = xp.sum(reference.conj() * vectors, axis=0)
         anchor = xp.where(xp.abs(overlap) > _MIN_OVERLAP * column_norms(size), overlap, anchor)
