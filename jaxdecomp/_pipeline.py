@@ -10,7 +10,8 @@ from jaxdecomp._failure import Info, make_info
 from jaxdecomp._jax.rules import deferred
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.outline import Outline
-from jaxdecomp._problems.base import Pairs, Problem
+from jaxdecomp._problems.base import Problem
+from jaxdecomp._problems.records import Pairs
 from jaxdecomp._solvers.deflated import solve_deflated
 from jaxdecomp._solvers.plan import Plan
 from jaxdecomp._solvers.shift_invert import shift_invert

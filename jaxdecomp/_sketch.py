@@ -18,7 +18,7 @@ from jaxdecomp._linalg.scaling import reciprocal
 from jaxdecomp._linalg.span import pseudo_inverse, span
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.dense import Dense
-from jaxdecomp._problems.base import Target
+from jaxdecomp._problems.records import Target
 from jaxdecomp._problems.singular import Singular
 from jaxdecomp._rounding import MAX_FLOOR, NULL, Sides
 from jaxdecomp._solvers.deflated import solve_deflated

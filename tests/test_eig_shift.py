@@ -147,3 +147,16 @@ def test_the_slope_of_a_value_of_an_array_in_single_precision():
     y, x = (v[:, abs(w - 0.3 - 0.4j).argmin()] for v in (left.conj(), right))
     gradient = jax.jit(jax.grad(nearest))(np.float32(RANDOM))
     assert relative_error(gradient, (np.outer(y, x) / (y @ x)).imag) < 1e-4
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(0, 1), (1, 0), (1, 1), (1, -1)])
+@pytest.mark.parametrize("seed", range(2))
+def test_the_units_of_a_pencil_cost_nothing(rows, columns, seed):
+    a, b = gaussian((2, 200, 200), seed=seed) / 200**0.5
+    b, units = np.eye(200) + 0.3 * b, 10 ** np.random.default_rng(seed).uniform(-6, 6, 200)
+    every = np.linalg.eigvals(np.linalg.solve(b, a))
+    a, b = (units[:, None] ** rows * x * units**columns for x in (a, b))
+    result = jd.eig(a, 3, b=b, sigma=0.3)
+    distances = np.abs(np.asarray(result.eigenvalues) - 0.3)
+    np.testing.assert_allclose(distances, np.sort(np.abs(every - 0.3))[:3], atol=1e-6)
+    assert result.errors.max() < 1e-4

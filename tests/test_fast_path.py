@@ -18,6 +18,7 @@ from test_eigh import SPECTRA as EIGENVALUES
 from test_svd import SPECTRA as SINGULAR_VALUES
 
 import jaxdecomp as jd
+from benchmarks.matrices import Draw
 
 
 @pytest.mark.parametrize(("block", "k"), [(1, 1), (2, 6), (4, 8)])
@@ -167,6 +168,12 @@ def test_errors_hold_in_a_cluster_that_the_iteration_does_not_resolve(scale, bac
     result, exact = jd.eigh(a, 1), np.linalg.eigvalsh(a.astype(float))
     assert np.abs(exact - float(result.eigenvalues[0])).min() <= result.errors[0]
     assert exact[-1] - float(result.eigenvalues[0]) <= 3 * float(result.errors[0])
+
+
+def test_values_near_zero_stop_at_the_rounding_of_the_recurrence():
+    a = Draw(0, "graph", True).neighbour_laplacian(10_000)
+    result = jd.eigh(a, 10, which="smallest", method=plans.LANCZOS_ALONE, max_iter=40)
+    assert result.info.matvecs < 1000
 
 
 def test_a_looser_tol_takes_no_more_products(backend):

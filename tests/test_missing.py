@@ -256,6 +256,23 @@ def test_uneven_columns_few_cells_and_sentinels(backend):
         assert model.noise_variance**0.5 == pytest.approx(deviation, rel=0.3)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_the_size_of_a_marker_does_not_change_the_rest(seed):
+    x = gaussian((170, 3), seed=seed) @ gaussian((3, 10), seed=1) + 0.3 * gaussian(
+        (170, 10), seed=9
+    )
+
+    def fit(marker):
+        marked = np.vstack([x[1:], np.full(10, marker)])
+        holed = punched(marked, 0.15, seed).astype(np.float32)
+        return float(jd.pca(holed, 4, missing="fit").noise_variance)
+
+    for marker in (-1e6, 1e9):
+        assert fit(marker) == pytest.approx(fit(1e4), rel=1e-3)
+    with pytest.raises(jd.ConvergenceError):
+        fit(1e30)
+
+
 def test_most_columns_are_constant():
     x = np.c_[gaussian((200, 2)), np.ones((200, 6))]
     model = jd.pca(punched(x, 0.15), 3, missing="fit")

@@ -118,7 +118,13 @@ def test_a_penalty_does_not_blur_the_density(penalty, backend):
         assert density.weights @ (density.nodes < bar) == pytest.approx(expected, abs=0.03)
 
 
-def test_a_blurred_density_with_no_fallback_is_refused():
-    a = path_laplacian(3000) + scipy.sparse.diags_array(1e12 * (np.arange(3000) < 30))
+def test_a_large_penalised_density_goes_on_in_double_precision():
+    def density(penalty):
+        a = path_laplacian(3000) + scipy.sparse.diags_array(penalty * (np.arange(3000) < 30))
+        return jd.spectral_density(a.astype("f"), steps=40, probes=4)
+
+    found = density(1e9)
+    for bar, expected in ((0, 0), (1, 0.33), (2, 0.495), (5, 0.99)):
+        assert found.weights @ (found.nodes < bar) == pytest.approx(expected, abs=0.05)
     with pytest.raises(jd.ConvergenceError, match="penalty"):
-        jd.spectral_density(a.astype("f"), steps=20, probes=4)
+        density(1e30)

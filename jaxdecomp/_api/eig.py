@@ -31,8 +31,8 @@ from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.congruent import congruent
 from jaxdecomp._operators.convert import as_operator
 from jaxdecomp._operators.outline import Outline
-from jaxdecomp._problems.base import Settings, Target, Which
 from jaxdecomp._problems.general import General
+from jaxdecomp._problems.records import Settings, Target, Which
 from jaxdecomp._results import EighResult, EigResult, SVDResult
 from jaxdecomp._solvers.plan import Plan, factors_for
 from jaxdecomp._solvers.plan_eig import choose_for_eig, solve_eig

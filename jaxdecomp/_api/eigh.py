@@ -25,9 +25,9 @@ from jaxdecomp._operators.congruent import congruent
 from jaxdecomp._operators.convert import as_operator
 from jaxdecomp._operators.outline import Outline
 from jaxdecomp._pipeline import decompose, reads_entries
-from jaxdecomp._problems.base import Settings, Target, Which
 from jaxdecomp._problems.hermitian import Hermitian
 from jaxdecomp._problems.pencil import Pencil
+from jaxdecomp._problems.records import Settings, Target, Which
 from jaxdecomp._results import EighResult, SVDResult
 from jaxdecomp._solvers.plan import Plan, choose, choose_near, factors_for
 

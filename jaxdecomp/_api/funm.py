@@ -19,8 +19,8 @@ from jaxdecomp._linalg.scaling import scaled_lengths
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.vectors import Form, as_vectors
 from jaxdecomp._operators.views import widened
-from jaxdecomp._problems.base import Settings
 from jaxdecomp._problems.hermitian import Hermitian
+from jaxdecomp._problems.records import Settings
 from jaxdecomp._quadrature import slope
 from jaxdecomp._quadrature.action import converge
 from jaxdecomp._quadrature.heights import Heights, elementwise

@@ -17,7 +17,7 @@ from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.convert import as_operator
 from jaxdecomp._operators.function import operator as function_operator
 from jaxdecomp._operators.outline import Outline
-from jaxdecomp._problems.base import Settings, Target, Which
+from jaxdecomp._problems.records import Settings, Target, Which
 from jaxdecomp._rounding import default_tol
 from jaxdecomp._solvers.plan import Plan
 

@@ -13,8 +13,8 @@ from jaxdecomp._jax.transforms import over_batch
 from jaxdecomp._linalg.products import adjoint
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.convert import as_operator
-from jaxdecomp._problems.base import Settings, Target
 from jaxdecomp._problems.polar import differentiable
+from jaxdecomp._problems.records import Settings, Target
 from jaxdecomp._problems.singular import Singular
 from jaxdecomp._solvers.plan import Plan, refuse_densifying
 from jaxdecomp._solvers.polar import polar_factors

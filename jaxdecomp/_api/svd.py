@@ -25,8 +25,8 @@ from jaxdecomp._linalg.scaling import reciprocal
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.convert import as_operator
 from jaxdecomp._pipeline import decompose, reads_entries
-from jaxdecomp._problems.base import Settings, Target
 from jaxdecomp._problems.least import Least
+from jaxdecomp._problems.records import Settings, Target
 from jaxdecomp._problems.singular import Singular
 from jaxdecomp._rank import (
     allowed_error,

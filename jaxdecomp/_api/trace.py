@@ -24,8 +24,8 @@ from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.congruent import congruent
 from jaxdecomp._operators.dense import Dense
 from jaxdecomp._operators.validation import validate_general
-from jaxdecomp._problems.base import Settings
 from jaxdecomp._problems.hermitian import Hermitian
+from jaxdecomp._problems.records import Settings
 from jaxdecomp._quadrature.dominant import dominant_pairs
 from jaxdecomp._quadrature.heights import Heights, elementwise
 from jaxdecomp._quadrature.hutchinson import linear_trace

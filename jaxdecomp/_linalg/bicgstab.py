@@ -6,11 +6,11 @@ Its recurrences are short, and unlike those of BiCGstab they do not stall on com
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxdecomp._backend import repeat, select, xp
-from jaxdecomp._linalg.products import column_dots, column_sums
+from jaxdecomp._backend import on_host, repeat, select, xp
+from jaxdecomp._linalg.products import column_dots, column_sums, reduce_columns
 from jaxdecomp._linalg.scaling import column_scales, reciprocal
 
 
@@ -25,7 +25,10 @@ def step_limit(length: int) -> int:
 
 
 def _dots(a: Array, b: Array) -> Array:
-    return column_sums(a.conj() * b)
+    terms = a.conj() * b
+    if on_host() or not xp.iscomplexobj(terms):
+        return column_sums(terms)
+    return lax.complex(*reduce_columns([terms.real, terms.imag], joint=True))  # in one kernel
 
 
 def bicgstab(

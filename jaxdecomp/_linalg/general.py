@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxdecomp._backend import branch, loop, on_host, repeat, select, when, xp
 from jaxdecomp._jax.platform import platform, runs_on
 from jaxdecomp._linalg.full import finite, inverse_cholesky
+from jaxdecomp._linalg.masks import lower
 from jaxdecomp._linalg.products import (
     column_lengths,
     everywhere,
@@ -17,6 +18,7 @@ from jaxdecomp._linalg.products import (
     largest,
     matmul,
     reduce_columns,
+    running_count,
 )
 from jaxdecomp._linalg.random import random_block
 from jaxdecomp._linalg.scaling import epsilon, reciprocal
@@ -116,8 +118,15 @@ def _completed(matrix: Array) -> Array:
     return on_whole_batch(lambda stack: library_call(factor, stack, 2 * len(matrix) ** 3))(matrix)
 
 
-def _running_maxima(a: Array, axis: int) -> Array:
-    return xp.maximum.accumulate(a, axis=axis) if on_host() else lax.cummax(a, axis)
+def _leaks(core: Array) -> Array:
+    """For each j, the largest entry below row j in the columns up to j."""
+    size, count = core.shape
+    if on_host():
+        below = np.maximum.accumulate(np.pad(core, ((0, 1), (0, 0)))[::-1])[::-1]
+        return np.diagonal(np.maximum.accumulate(below, axis=1), -1)  # type: ignore[return-value]
+    (rows, columns), index = xp.indices(core.shape, xp.int32)[..., None], np.arange(count)
+    corners = xp.where((rows > index) & (columns <= index), core[..., None], 0)
+    return reduce_columns(maxima=[corners.reshape(size * count, count)], joint=True)[0]
 
 
 def ranked_eig(matrix: Array, used: Array, rank: Ranker) -> tuple[Array, Array]:
@@ -168,8 +177,7 @@ def invariant_basis(
             basis, _completed(xp.where(index < done, xp.eye(size, count, dtype=new.dtype), new))
         )
         # leak[j]: the most that the columns up to j send outside their span.
-        core = xp.pad(xp.abs(inner(turned, matmul(matrix, turned[:, :count]))), ((0, 1), (0, 0)))
-        leak = xp.diagonal(_running_maxima(_running_maxima(core[::-1], 0)[::-1], 1), -1)
+        leak = _leaks(xp.abs(inner(turned, matmul(matrix, turned[:, :count]))))
         counts = (index + 1)[:, None].astype(leak.dtype)
         is_closed = ends & (leak <= bound)
         goal, closed, least = reduce_columns(
@@ -197,10 +205,10 @@ def _real_columns(values: Array, vectors: Array) -> tuple[Array, Array]:
     """Real columns with the same span, and for each whether no conjugate pair is split after it."""
     twins = (values[:, None] == values.conj()) & (values.imag != 0)
     # The library lists each pair together, so their copies match in order.
-    before, after = reduce_columns([xp.triu(x, 1) for x in (values[:, None] == values, twins)])
+    before, after = reduce_columns([x & ~lower(len(x)) for x in (values[:, None] == values, twins)])
     is_second = after > before
-    opened = xp.cumsum(xp.where(is_second, -1, values.imag != 0))
-    return xp.where(is_second, vectors.imag, vectors.real), opened == 0
+    is_whole = running_count(values.imag != 0) == 2 * running_count(is_second)
+    return xp.where(is_second, vectors.imag, vectors.real), is_whole
 
 
 def solved(matrix: Array, block: Array) -> Array:

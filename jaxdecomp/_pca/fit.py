@@ -37,8 +37,8 @@ from jaxdecomp._pca.moments import Moments
 from jaxdecomp._pca.names import Names, column_order, names_of
 from jaxdecomp._pca.result import PCAResult, first_components
 from jaxdecomp._pipeline import decompose, reads_entries
-from jaxdecomp._problems.base import Settings, Target
 from jaxdecomp._problems.hermitian import Hermitian
+from jaxdecomp._problems.records import Settings, Target
 from jaxdecomp._problems.singular import Singular
 from jaxdecomp._rank import estimated_rank, fewest, host_maximum, least_rank
 from jaxdecomp._rounding import NULL_IN_DATA

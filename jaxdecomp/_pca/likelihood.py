@@ -11,7 +11,8 @@ from jax import Array
 
 from jaxdecomp._backend import branch, constant, xp
 from jaxdecomp._jax.platform import on_cpu
-from jaxdecomp._linalg.products import adjoint, column_sums, inner, matmul, squared
+from jaxdecomp._linalg.masks import triu
+from jaxdecomp._linalg.products import adjoint, column_sums, inner, matmul, real_diagonal, squared
 from jaxdecomp._linalg.scaling import epsilon, reciprocal
 from jaxdecomp._linalg.svd import full_svd
 from jaxdecomp._linalg.sweep import inverses
@@ -82,7 +83,7 @@ def posterior(model: Gaussian, rows: Array) -> Posterior:
 
 
 class _Sums(NamedTuple):
-    """Weighted, over the rows, with z̃ = (z, 1)."""
+    """Weighted, over the rows, with z̃ = (z − z₀, 1), for a z₀ that is usual."""
 
     by_column: Array  # (k + 1, k + 1, d): E z̃ᴴ z̃, where that column was seen
     overall: Array  # the same, for all rows
@@ -92,10 +93,11 @@ class _Sums(NamedTuple):
     size: Array  # of its terms
 
 
-def _sums(point: tuple[Array, Array, Gaussian]) -> _Sums:
-    rows, weights, model = point[0], point[1][:, 0], jax.tree.map(lambda x: x[0], point[2])
+def _sums(point: tuple[Array, Array, tuple[Gaussian, Array]]) -> _Sums:
+    rows, weights = point[0], point[1][:, 0]
+    model, usual = jax.tree.map(lambda x: x[0], point[2])
     found, seen, k = posterior(model, rows), ~xp.isnan(rows), len(model.loadings)
-    latent = xp.pad(found.latent, ((0, 1), (0, 0)), constant_values=1)
+    latent = xp.pad(found.latent - usual[:, None], ((0, 1), (0, 0)), constant_values=1)
     second = (
         latent.conj()[:, None] * latent + xp.pad(found.spread, ((0, 1), (0, 1), (0, 0)))
     ) * weights
@@ -131,7 +133,10 @@ def improved(
     # On the principal axes, large loadings do not round small ones away.
     (k, d), (lengths, turn) = model.loadings.shape, _principal_turn(model.loadings)
     model = model._replace(loadings=inner(turn, model.loadings))
-    point = rows, weights, jax.tree.map(lambda x: x[None], model)
+    # Beside an outlier all other rows have almost one z, that of the table's origin.
+    usual = -matmul(model.loadings.conj(), model.mean[:, None])[:, 0]
+    usual = constant(usual / (lengths + model.deviation**2))
+    point = rows, weights, jax.tree.map(lambda x: x[None], (model, usual))
     slab = max(CACHED_ENTRIES // max(d, k * k), 256) if on_cpu() else len(rows)
     sums = sum_over_slabs(_sums, point, len(rows), 0, slab)
     used = k + center
@@ -139,11 +144,12 @@ def improved(
     solved = xp.pad(_times(sums.targets[:used], inverse.conj()), ((0, 1 - center), (0, 0)))
     loadings, centre = solved[:k], sums.overall[k:, :k] * center
     covariance = sums.overall[:k, :k] - centre.conj().T * centre
-    # (3 + C)⁻¹ (1 + 3 C) lies between I and √C.
+    # (3 + C)⁻¹ (1 + 3 C) lies between I and √C. As a triangle it adds no long axis to a short one.
     identity = xp.eye(k, dtype=rows.dtype)
     factor = matmul(
         inverses((3 * identity + covariance)[..., None])[0][..., 0], identity + 3 * covariance
     )
+    factor = 2 * triu(factor) - identity * factor
     cells = xp.sum(sums.by_column[k, k].real)
     deviation = xp.sqrt(sums.misfit * reciprocal(cells) + xp.finfo(cells.dtype).tiny)
     mean, loadings, axes = (
@@ -153,6 +159,7 @@ def improved(
     )
     # A turn of z among its own axes changes no likelihood. Without it, the fixed point is unique.
     overlap = matmul(loadings, adjoint(axes))
-    spin = (overlap - adjoint(overlap)) * reciprocal(lengths + lengths[:, None])
-    new = Gaussian(matmul(turn, loadings - matmul(spin, axes)), mean, deviation)
+    own = xp.abs(real_diagonal(constant(overlap)))
+    spin = (overlap - adjoint(overlap)) * reciprocal(own + own[:, None])
+    new = Gaussian(matmul(turn, loadings - matmul(spin, loadings)), mean, deviation)
     return new, sums.likelihood, 8 * epsilon(rows.dtype) * (sums.size + cells)

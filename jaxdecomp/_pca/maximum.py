@@ -24,7 +24,7 @@ from jaxdecomp._linalg.random import fill_block
 from jaxdecomp._linalg.scaling import epsilon, power_of_two
 from jaxdecomp._pca.likelihood import Gaussian, improved, posterior
 from jaxdecomp._pca.table import Columns, Table
-from jaxdecomp._problems.base import Settings
+from jaxdecomp._problems.records import Settings
 from jaxdecomp._rounding import FLOOR
 
 # A step is far shorter than the way that is left, so it must fall below this share of `tol`.
@@ -37,24 +37,24 @@ _STALLED_SOLVE = 1e-2
 
 
 class Units(NamedTuple):
-    """A model as one real vector, in which a change of 1 is each column's whole spread."""
+    """A model as one real vector, in which a change of 1 is as large as what it changes."""
 
-    columns: Array
+    sizes: Array  # (k + 1, d), for the loadings and the mean
     noise: Array
     least_noise: Array  # below this it is rounding error, and the likelihood has no bound
 
     def packed(self, model: Gaussian) -> Array:
-        rows = (xp.vstack([model.loadings, model.mean]) / self.columns).ravel()
+        rows = (xp.vstack([model.loadings, model.mean]) / self.sizes).ravel()
         parts = [rows.real, rows.imag] if xp.iscomplexobj(rows) else [rows]
         return xp.hstack(
-            [*(x / len(self.columns) ** 0.5 for x in parts), model.deviation / self.noise]
+            [*(x / self.sizes.shape[1] ** 0.5 for x in parts), model.deviation / self.noise]
         )
 
     def unpacked(self, vector: Array, table: Table) -> Gaussian:
         rows = vector[:-1]
         if xp.iscomplexobj(table.rows):
             rows = rows[: len(rows) // 2] + 1j * rows[len(rows) // 2 :]
-        rows = rows.reshape(-1, len(self.columns)) * self.columns * len(self.columns) ** 0.5
+        rows = rows.reshape(self.sizes.shape) * self.sizes * self.sizes.shape[1] ** 0.5
         return Gaussian(rows[:-1], rows[-1], xp.maximum(vector[-1] * self.noise, self.least_noise))
 
     def step(self, center: bool, table: Table, vector: Array) -> Step:
@@ -66,9 +66,13 @@ class Units(NamedTuple):
         )
 
 
-def _first_guess(table: Table, fill: Array, k: int, start: Array | None, seed: Array) -> Gaussian:
+def _first_guess(
+    center: bool, table: Table, fill: Array, k: int, start: Array | None, seed: Array
+) -> Gaussian:
     """A rough PCA of the table with that `fill` in its holes."""
-    filled = xp.where(xp.isnan(table.rows), fill, table.rows) * xp.sqrt(table.weights)
+    filled = xp.where(xp.isnan(table.rows), fill, table.rows)
+    mean = column_sums(table.weights * filled) * center
+    filled = (filled - mean) * xp.sqrt(table.weights)
     (_, d), width = filled.shape, min(2 * k + 4, filled.shape[1])
 
     def power_step(_: Array, basis: Array) -> Array:
@@ -82,7 +86,7 @@ def _first_guess(table: Table, fill: Array, k: int, start: Array | None, seed: A
     noise = xp.sum(squared(filled - matmul(scores, adjoint(axes)))) / (d - k)
     # A loading of zero would stay there.
     lengths = xp.sqrt(xp.maximum(column_sums(squared(scores)) - noise, noise / 100))
-    return Gaussian(adjoint(axes * lengths), xp.zeros(d, filled.dtype), xp.sqrt(noise))
+    return Gaussian(adjoint(axes * lengths), mean, xp.sqrt(noise))
 
 
 def _climbed(
@@ -94,13 +98,21 @@ def _climbed(
     tol: Array,
     limit: Array,
 ) -> tuple[Fixed, Units]:
-    typical, eps = xp.linalg.norm(spread) / len(spread) ** 0.5, epsilon(spread.dtype)
+    typical, eps = (
+        (xp.sum(squared(first.loadings)) / len(spread) + first.deviation**2) ** 0.5,
+        epsilon(spread.dtype),
+    )
     # Well above the rounding of most residuals, or spare components would chase that.
     usual, coarsest = _median(usual), FLOOR * eps * typical
     least = xp.maximum(usual, coarsest)
     least = xp.where(least > 0, least, eps**2)
-    noise = xp.maximum(first.deviation, xp.maximum(_median(spread) / 16, least))
-    units = Units(xp.maximum(spread, noise), noise, least)
+    ordinary = _median(spread)
+    noise = xp.maximum(first.deviation, xp.maximum(ordinary / 16, least))
+    # The component of an outlier is far longer than the spread, and must not drown the others.
+    spread = xp.maximum(spread, noise)
+    lengths = xp.sqrt(xp.mean(squared(first.loadings / spread), axis=1))
+    lengths = xp.maximum(xp.append(lengths, xp.max(lengths, initial=0)), 1)
+    units = Units(lengths[:, None] * spread, noise, least)
     fixed = fixed_point(
         partial(units.step, center, table),
         units.packed(first),
@@ -108,18 +120,16 @@ def _climbed(
         limit,
     )
     # The rounding of a column in far larger units must not pass for the noise of the others.
-    drowned = (
-        (coarsest > usual)
-        & (usual > 0)
-        & (units.unpacked(fixed.point, table).deviation < FLOOR * coarsest)
-    )
+    found = units.unpacked(fixed.point, table).deviation
+    is_rounding = (found < FLOOR * coarsest) | ((found > ordinary) & (found < coarsest / eps**0.5))
+    drowned = (coarsest > usual) & (usual > 0) & is_rounding
     return fixed._replace(converged=fixed.converged & ~drowned), units
 
 
 def most_likely(
     k: int, center: bool, point: tuple[Table, Columns, Array | None, Settings]
 ) -> tuple[Fixed, Units]:
-    """It climbs from the table with its holes at the means.
+    """It climbs from the table with its holes at the medians.
 
     In a column of large units those holes look like a component, which can be a trap. So there it
     first climbs from holes that a short fit in even units has filled, and keeps the better end.
@@ -131,7 +141,7 @@ def most_likely(
         number, fill, best = state
         sizes = xp.where((number == 0) & (columns.spread > 0), columns.spread, 1)
         scaled = table._replace(rows=table.rows / sizes)
-        first = _first_guess(scaled, fill, k, start, settings.seed(4))
+        first = _first_guess(center, scaled, fill, k, start, settings.seed(4))
         limit = xp.where(
             columns.status == 0, xp.where(number == 0, _SHORT_FIT, settings.max_iter), 0
         )
@@ -159,7 +169,7 @@ def most_likely(
         return number + 1, fill, (kept._replace(steps=best[0].steps + fixed.steps), units)
 
     zero, one = xp.zeros_like(settings.tol), xp.ones_like(settings.tol)
-    units = Units(columns.spread, one, one)
+    units = Units(xp.ones((k + 1, len(columns.spread)), one.dtype), one, one)
     origin = units.packed(
         Gaussian(xp.zeros((k, len(columns.spread)), table.rows.dtype), 0 * table.rows[0], zero)
     )

@@ -25,7 +25,7 @@ from jaxdecomp._pca.maximum import differentiable_maximum, most_likely
 from jaxdecomp._pca.result import PCAResult
 from jaxdecomp._pca.table import centred_table
 from jaxdecomp._pipeline import decompose
-from jaxdecomp._problems.base import Settings, Target
+from jaxdecomp._problems.records import Settings, Target
 from jaxdecomp._problems.singular import Singular
 from jaxdecomp._rounding import NULL, NULL_IN_DATA
 from jaxdecomp._solvers.plan import Plan
@@ -75,7 +75,7 @@ def fit_with_holes(
             noise * (d - target.k),
         )
         scaling = scaling._replace(total=xp.sum(squared(loadings)) + d * noise)
-        shift = columns.offset + model.mean * scaling.scale * scaling.size
+        shift = model.mean * scaling.scale * scaling.size
         converged = fixed.converged & inner_info.converged
         info = make_info(
             columns.status,

@@ -20,7 +20,7 @@ from jaxdecomp._pca.fit import (
     pose_deviations,
 )
 from jaxdecomp._pipeline import decompose
-from jaxdecomp._problems.base import Settings, Target
+from jaxdecomp._problems.records import Settings, Target
 from jaxdecomp._problems.singular import Singular
 from jaxdecomp._rounding import NULL
 from jaxdecomp._solvers.plan import Plan, choose

@@ -17,13 +17,15 @@ from jaxdecomp._linalg.products import (
     largest,
     matmul,
     reduce_columns,
+    running_count,
 )
 from jaxdecomp._linalg.scaling import epsilon
 from jaxdecomp._operators.base import Operator, Scaled
 from jaxdecomp._operators.compressed import Compressed
 from jaxdecomp._operators.validation import validate_general
 from jaxdecomp._operators.views import widened
-from jaxdecomp._problems.base import Pairs, Problem, Settings, Target
+from jaxdecomp._problems.base import Problem
+from jaxdecomp._problems.records import Pairs, Settings, Target
 from jaxdecomp._rounding import MAX_FLOOR, Sides
 from jaxdecomp._status import Status, first_fault
 
@@ -173,7 +175,7 @@ class General(Problem):
         sizes = xp.abs(values)
         spread = xp.minimum(largest(xp.where(counts, xp.abs(values - values[0]), 0)), sizes)
         width = 2 * MAX_FLOOR * eps * spread + 2 * eps * sizes
-        group = xp.cumsum(xp.append(False, ~(merit[:-1] - merit[1:] <= width[1:])))
+        group = running_count(xp.append(False, ~(merit[:-1] - merit[1:] <= width[1:])))
         if self.target.which in ("magnitude", "nearest"):
             away = xp.abs(xp.angle(values)) - xp.sign(values.imag) * MAX_FLOOR * eps
         else:

@@ -19,16 +19,8 @@ from jaxdecomp._linalg.scaling import epsilon, reciprocal
 from jaxdecomp._operators.base import HermitianPart, Operator, Scaled
 from jaxdecomp._operators.congruent import congruent
 from jaxdecomp._operators.validation import validate_hermitian
-from jaxdecomp._problems.base import (
-    Deflated,
-    DeflatedSolve,
-    Pairs,
-    Problem,
-    Ritz,
-    Settings,
-    Target,
-    hermitian_solve,
-)
+from jaxdecomp._problems.base import DeflatedSolve, Problem, hermitian_solve
+from jaxdecomp._problems.records import Deflated, Pairs, Ritz, Settings, Target
 from jaxdecomp._rounding import Rounding, Sides, is_steep
 from jaxdecomp._status import Status
 from jaxdecomp._subspace.subspace import Subspace

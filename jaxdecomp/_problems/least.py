@@ -14,7 +14,8 @@ from jaxdecomp._linalg.products import largest, matmul, project_out
 from jaxdecomp._linalg.random import random_block
 from jaxdecomp._linalg.scaling import epsilon, reciprocal
 from jaxdecomp._operators.base import Operator
-from jaxdecomp._problems.base import Deflated, DeflatedSolve, Pairs, Ritz
+from jaxdecomp._problems.base import DeflatedSolve
+from jaxdecomp._problems.records import Deflated, Pairs, Ritz
 from jaxdecomp._problems.singular import Singular
 from jaxdecomp._rounding import NULL, Sides
 from jaxdecomp._subspace.subspace import Subspace

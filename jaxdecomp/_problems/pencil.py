@@ -31,8 +31,9 @@ from jaxdecomp._linalg.scaling import epsilon, power_of_two, reciprocal
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.compressed import Compressed
 from jaxdecomp._operators.congruent import congruent
-from jaxdecomp._problems.base import DeflatedSolve, Pairs, Ritz, Settings, Target
+from jaxdecomp._problems.base import DeflatedSolve
 from jaxdecomp._problems.hermitian import Hermitian
+from jaxdecomp._problems.records import Pairs, Ritz, Settings, Target
 from jaxdecomp._rounding import FLOOR, OVERLOOKED, Residuals, Rounding, Sides
 from jaxdecomp._status import Status, fault, first_fault
 from jaxdecomp._subspace.subspace import Subspace

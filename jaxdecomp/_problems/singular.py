@@ -20,16 +20,8 @@ from jaxdecomp._linalg.scaling import reciprocal
 from jaxdecomp._linalg.svd import suits_library
 from jaxdecomp._operators.base import Operator, Scaled
 from jaxdecomp._operators.validation import Validation, validate_general
-from jaxdecomp._problems.base import (
-    Deflated,
-    DeflatedSolve,
-    Pairs,
-    Problem,
-    Ritz,
-    Settings,
-    Target,
-    hermitian_solve,
-)
+from jaxdecomp._problems.base import DeflatedSolve, Problem, hermitian_solve
+from jaxdecomp._problems.records import Deflated, Pairs, Ritz, Settings, Target
 from jaxdecomp._rounding import NULL, Sides
 from jaxdecomp._subspace.subspace import Subspace
 

@@ -13,9 +13,9 @@ from jax.typing import ArrayLike
 from jaxdecomp._backend import loop, repeat, when, xp
 from jaxdecomp._jax.pytree import pytree
 from jaxdecomp._linalg.orthonormal import orthonormalize
-from jaxdecomp._linalg.products import column_lengths, column_sums, largest
+from jaxdecomp._linalg.products import column_lengths, column_sums, largest, reduce_columns
 from jaxdecomp._linalg.random import random_block
-from jaxdecomp._linalg.scaling import epsilon
+from jaxdecomp._linalg.scaling import epsilon, power_of_two
 from jaxdecomp._operators.base import Operator, Scaled
 from jaxdecomp._operators.inverse import Inverse
 from jaxdecomp._operators.views import widened
@@ -27,6 +27,8 @@ _SWAMPED, _SINGULAR = -0.18, 1000
 # Otherwise the pole moves by this share of that value's distance, at most so many times.
 _MOVE, _MAX_MOVES = 0.03, 4
 _POWER_STEPS = 3
+# C is balanced if that lowers its norm by this factor.
+_UNBALANCED = 1e4
 # The share of `tol` for each solve. A value near zero needs far less than one near σ.
 _SOLVE_SHARE = 1e-3
 
@@ -35,6 +37,7 @@ _SOLVE_SHARE = 1e-3
 class _Quotient(Operator):
     inverse: Inverse
     numerator: Operator | None
+    units: Array  # a diagonal U, as a column: this is U⁻¹ C U
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -44,16 +47,27 @@ class _Quotient(Operator):
     def dtype(self) -> np.dtype:
         return self.inverse.dtype
 
+    def _numerator(self, block: Array, adjoint: bool) -> Array:
+        if self.numerator is None:
+            return block
+        numerator = widened(self.numerator, self.dtype)
+        return numerator.rmatmul(block) if adjoint else numerator.matmul(block)
+
     def matmul(self, block: Array) -> Array:
-        if self.numerator is not None:
-            block = widened(self.numerator, self.dtype).matmul(block)
-        return self.inverse.matmul(block)
+        return self.inverse.matmul(self._numerator(block * self.units, False)) / self.units
 
     def rmatmul(self, block: Array) -> Array:
-        block = self.inverse.rmatmul(block)
-        return (
-            block if self.numerator is None else widened(self.numerator, self.dtype).rmatmul(block)
-        )
+        return self._numerator(self.inverse.rmatmul(block / self.units), True) * self.units
+
+    def balanced(self, seed: Array) -> "_Quotient":
+        """With rows of one size, if that shrinks it greatly: the unknowns differ in units then."""
+        probes = random_block(seed, (self.shape[0], 2), self.dtype)
+        (rows,) = reduce_columns(maxima=[xp.abs(self.matmul(probes)).T])
+        top = largest(rows)
+        units = power_of_two(xp.maximum(rows / top, epsilon(top.dtype) ** 2))[:, None]
+        even = dataclasses.replace(self, units=units)
+        helps = _UNBALANCED * largest(xp.abs(even.matmul(probes))) < top
+        return dataclasses.replace(self, units=xp.where(helps, units, 1))
 
 
 class _Placing(NamedTuple):
@@ -76,22 +90,29 @@ class Transformed(General):
         tol, solve = _SOLVE_SHARE * pencil.settings.tol, pencil.inverse
         if pencil.sigma is None:
             assert b is not None
-            quotient = _Quotient(Inverse.of(b, None, 0 * one, masses, tol, solve, is_sparse), a)
+            quotient = _Quotient(
+                Inverse.of(b, None, 0 * one, masses, tol, solve, is_sparse), a, one
+            )
         else:
             sizes = rows + xp.abs(pencil.sigma) * masses
             inverse = Inverse.of(a, b, pencil.sigma, sizes, tol, solve, is_sparse)
+            quotient = _Quotient(inverse, b, one).balanced(pencil.settings.seed(3))
             if solve is None:
-                inverse = _well_placed(pencil, inverse, norms[1], is_sparse)
-            quotient = _Quotient(inverse, b)
+                inverse = _well_placed(pencil, quotient, norms[1], is_sparse)
+                quotient = dataclasses.replace(quotient, inverse=inverse)
         plain = dataclasses.replace(
             pencil, operator=Scaled(quotient, one), storage="function", mass=None, inverse=None
         )
         return cls(**vars(plain), pencil=pencil, norms=norms)
 
     @property
-    def solver(self) -> Inverse:
+    def quotient(self) -> _Quotient:
         assert isinstance(self.operator.base, _Quotient)
-        return self.operator.base.inverse
+        return self.operator.base
+
+    @property
+    def solver(self) -> Inverse:
+        return self.quotient.inverse
 
     def from_sigma(self, values: Array) -> Array:
         assert self.sigma is not None
@@ -111,18 +132,19 @@ class Transformed(General):
 
     def untransformed(self, right: Found, left: Array) -> tuple[General, Found, Array]:
         k, right = self.k, right._replace(norm=self.norms[0], mass_norm=self.norms[1])
-        left = widened(self.solver, left.dtype).rmatmul(left)
+        left = widened(self.solver, left.dtype).rmatmul(left / self.quotient.units)
         if self.sigma is None:
             return self.pencil, right, left
-        (images,) = self.images((xp.hstack([right.vectors, right.basis]),))
+        images = self.images((xp.hstack([right.vectors, right.basis]),))[0] * self.quotient.units
         vectors = images[:, :k] / right.values[:k]
+        lengths = column_lengths(vectors)
         found = right._replace(
             values=self.solver.sigma + _inverted(right.values),
-            vectors=vectors / column_lengths(vectors),
+            vectors=vectors / lengths,
             basis=orthonormalize(images[:, k:], self.settings.seed(1)),
             matvecs=right.matvecs + 3 * k,
         )
-        return self.pencil, found, left / right.values[:k].conj()
+        return self.pencil, found, left * (lengths / right.values[:k].conj())
 
 
 def _row_sizes(problem: General) -> Array:
@@ -134,11 +156,14 @@ def _inverted(values: Array) -> Array:
     return 1 / xp.where(xp.abs(values) < least, least, values)
 
 
-def _well_placed(pencil: General, first: Inverse, mass_norm: Array, is_sparse: bool) -> Inverse:
+def _well_placed(
+    pencil: General, quotient: _Quotient, mass_norm: Array, is_sparse: bool
+) -> Inverse:
     """The inverse at σ, or if σ is too near an eigenvalue, at a pole beside it.
 
     Locking that value instead would take its left vectors, which a defective one lacks.
     """
+    first = quotient.inverse
     k, eps, seed = pencil.k, epsilon(first.tol.dtype), pencil.settings.seed(3)
     rounding = eps / xp.mean(1 / first.sizes) / mass_norm  # of a value
 
@@ -146,7 +171,7 @@ def _well_placed(pencil: General, first: Inverse, mass_norm: Array, is_sparse: b
         old = state.inverse
 
         def power_step(_: Array, last: tuple[Array, Array]) -> tuple[Array, Array]:
-            images = _Quotient(old, old.b).matmul(last[0])
+            images = dataclasses.replace(quotient, inverse=old).matmul(last[0])
             return orthonormalize(images, seed), images
 
         block = random_block(seed, (pencil.lengths[0], k), old.dtype)

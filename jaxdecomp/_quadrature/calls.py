@@ -1,5 +1,6 @@
 """The Lanczos tridiagonalisation itself, and spectral densities by quadrature on it."""
 
+import dataclasses
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,14 +13,16 @@ from jaxdecomp._api.options import check_count, make_settings, square_operator
 from jaxdecomp._backend import constant, mapped, when, xp
 from jaxdecomp._failure import brief, refuse_bad_input
 from jaxdecomp._jax.dispatch import dispatched
+from jaxdecomp._jax.double import differentiable_in_double, has_more_digits
 from jaxdecomp._jax.pytree import pytree
 from jaxdecomp._jax.transforms import beside, is_traced, over_batch
 from jaxdecomp._linalg.products import column_norms, largest
 from jaxdecomp._linalg.random import random_block, random_signs
-from jaxdecomp._linalg.scaling import power_of_two
+from jaxdecomp._linalg.scaling import epsilon, power_of_two
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.convert import as_array
-from jaxdecomp._problems.base import Problem, Settings
+from jaxdecomp._problems.base import Problem
+from jaxdecomp._problems.records import Settings
 from jaxdecomp._quadrature.gauss import exact_rule, gauss_rule
 from jaxdecomp._quadrature.plan import enforced, may_fall_back, posed
 from jaxdecomp._quadrature.recurrence import tridiagonalize
@@ -29,9 +32,8 @@ from jaxdecomp._status import Status, fault, first_fault
 _MAX_PROBES = 2**20
 _MAX_SMALL_ENTRIES = 2**27
 _MAX_BASIS_ENTRIES = 2**35
-# A run is blurred if such a share of the rows is below so many of its rounding errors: with a
-# fallback, and without.
-_BLURRED = (0.1, 256), (0.5, 4)
+# A run is blurred, or lost, if such a share of the rows is below so many of its rounding errors.
+_BLURRED, _LOST = (0.1, 256), (0.5, 4)
 _ADVICE = (
     "most rows are smaller than the rounding error of the largest; use float64, or lower a penalty"
 )
@@ -216,25 +218,38 @@ def spectral_density(
 def _density(
     operator: Operator, settings: Settings, *, steps: int, probes: int
 ) -> tuple[SpectralDensity, Array]:
-    length, fallback = operator.shape[0], may_fall_back(operator)
-
     def member(operator: Operator) -> tuple[SpectralDensity, Array]:
         problem = posed(operator, settings)
-        starts = random_signs(settings.seed(4), (length, probes), operator.dtype) / length**0.5
-        found = tridiagonalize(problem, starts, steps)
-        nodes, weights = mapped(partial(gauss_rule, problem))(starts.T[..., None], found)
-        is_blurred = problem.usable & _is_blurred(problem, constant(nodes), *_BLURRED[not fallback])
-        rule = nodes.ravel(), weights.ravel() / probes, fault(is_blurred, Status.NOT_CONVERGED)
-        if fallback:
-            rule = when(is_blurred, partial(exact_rule, problem, probes * steps), rule)
-        density = SpectralDensity(rule[0] * problem.validation.scale, rule[1])
-        return density, first_fault(problem.validation.status, rule[2])
+        rule = partial(_sampled_rule, steps, probes)
+        found, finer = rule(problem), None
+        if may_fall_back(operator):
+            finer = partial(exact_rule, problem, probes * steps)
+        elif operator.storage != "function" and has_more_digits(problem):
+            finer = partial(differentiable_in_double, rule, problem)
+        if finer is not None:
+            found = when(_is_blurred(problem, found[0], *_BLURRED), finer, found)
+        density = SpectralDensity(found[0] * problem.validation.scale, found[1])
+        return density, first_fault(problem.validation.status, found[2])
 
     return over_batch(member, operator.batch_shape)(operator)
 
 
+def _sampled_rule(steps: int, probes: int, problem: Problem) -> tuple[Array, Array, Array]:
+    """The nodes and weights from all probes, and the status."""
+    (length,), dtype = problem.lengths, problem.dtype
+    validation = problem.validation._replace(eps=xp.full_like(problem.shift, epsilon(dtype)))
+    problem = dataclasses.replace(problem, validation=validation)
+    starts = random_signs(problem.settings.seed(4), (length, probes), dtype) / length**0.5
+    found = tridiagonalize(problem, starts, steps)
+    nodes, weights = mapped(partial(gauss_rule, problem))(starts.T[..., None], found)
+    status = fault(_is_blurred(problem, nodes, *_LOST), Status.NOT_CONVERGED)
+    return nodes.ravel(), weights.ravel() / probes, status
+
+
 def _is_blurred(problem: Problem, nodes: Array, share: float, roundings: int) -> Array:
     """Each step mixes the largest rows into the others, which then keep no digit of their own."""
+    problem, nodes = constant((problem, nodes))
     (rows,) = problem.row_sizes(problem.flat_rounding().weights)
     noise = roundings * problem.validation.eps * largest(xp.abs(nodes))
-    return xp.mean((rows > 0) & (rows + xp.abs(problem.shift) < noise)) > share
+    is_below = (rows > 0) & (rows + xp.abs(problem.shift) < noise)
+    return problem.usable & (xp.mean(is_below) > share)

@@ -17,8 +17,9 @@ from jaxdecomp._linalg.scaling import epsilon, reciprocal
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.dense import Dense
 from jaxdecomp._pipeline import decompose
-from jaxdecomp._problems.base import Problem, Target
+from jaxdecomp._problems.base import Problem
 from jaxdecomp._problems.hermitian import Hermitian
+from jaxdecomp._problems.records import Target
 from jaxdecomp._quadrature.tangent import Tridiagonal, amplification, differentiable_lanczos
 from jaxdecomp._rounding import generous_width
 from jaxdecomp._solvers.plan import Plan

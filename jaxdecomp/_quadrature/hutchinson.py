@@ -14,7 +14,7 @@ from jaxdecomp._linalg.products import (
 from jaxdecomp._linalg.random import random_signs
 from jaxdecomp._linalg.scaling import epsilon, reciprocal, scaled_lengths
 from jaxdecomp._operators.base import Operator
-from jaxdecomp._problems.base import Settings
+from jaxdecomp._problems.records import Settings
 
 # So many dominant directions are summed exactly.
 _LINEAR_RANK = 16

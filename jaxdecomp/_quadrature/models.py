@@ -19,8 +19,8 @@ from jaxdecomp._linalg.random import random_block
 from jaxdecomp._linalg.scaling import epsilon
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._pipeline import decompose
-from jaxdecomp._problems.base import Settings, Target
 from jaxdecomp._problems.hermitian import Hermitian
+from jaxdecomp._problems.records import Settings, Target
 from jaxdecomp._quadrature.action import converge
 from jaxdecomp._quadrature.heights import Heights
 from jaxdecomp._quadrature.recurrence import Recurrence

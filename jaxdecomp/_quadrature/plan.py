@@ -11,8 +11,8 @@ from jaxdecomp._jax.moving import Moving
 from jaxdecomp._jax.transforms import is_traced
 from jaxdecomp._jax.vanishing import first_order, second_order
 from jaxdecomp._operators.base import Operator
-from jaxdecomp._problems.base import Settings, Target
 from jaxdecomp._problems.hermitian import Hermitian
+from jaxdecomp._problems.records import Settings, Target
 from jaxdecomp._quadrature.recurrence import SLAB, Memory
 from jaxdecomp._status import Status
 

@@ -22,8 +22,8 @@ from jaxdecomp._linalg.products import (
 from jaxdecomp._linalg.random import random_block
 from jaxdecomp._linalg.scaling import reciprocal
 from jaxdecomp._operators.views import widened
-from jaxdecomp._problems.base import Pairs
 from jaxdecomp._problems.general import ILL_CONDITIONED, Found, General, value_errors
+from jaxdecomp._problems.records import Pairs
 from jaxdecomp._rounding import CROWDED, MAX_FLOOR, is_steep
 
 # A left vector will do once its residual is within the first share of its value's distance from the
@@ -76,21 +76,27 @@ def verified(problem: General, right: Found, left: Array) -> Pairs:
     (images, terms), (duals, mass_terms) = (
         xp.split(x, 2, axis=1) for x in (problem.images((both,))[0], problem.weighted(both))
     )
-    residuals, terms = column_lengths(images - duals * values), xp.abs(terms)
+    misfits, terms = xp.abs(images - duals * values), xp.abs(terms)
+    residuals, is_factored = (
+        column_lengths(misfits),
+        problem.mass is not None or problem.sigma is not None,
+    )
     masses, size = xp.ones_like(residuals), norm + 0 * residuals
     if problem.mass is not None:
         masses, size = column_lengths(duals), norm + xp.abs(values) * right.mass_norm
         terms += xp.abs(mass_terms * values)
     norm = norm / right.mass_norm
     allowed = problem.allowed(values, norm)
-    if problem.mass is not None or problem.sigma is not None:
+    if is_factored:
         allowed = problem.tolerances(values, xp.inf) * masses + MAX_FLOOR * eps * size
     met = right.converged & everywhere(residuals <= allowed)
     conditions = column_lengths(left) * masses
     conditions = xp.where(xp.isnan(conditions), xp.inf, xp.maximum(conditions, 1))
-    (felt,) = reduce_columns([xp.abs(left) * terms])
+    felt, unsolved = reduce_columns([xp.abs(left) * x for x in (terms, misfits)])
     felt = xp.fmin(3 * felt + xp.abs(values), conditions / masses * size)
-    bounds = conditions / masses * residuals + eps * felt
+    bounds = conditions / masses * residuals
+    # After a solve the vectors are right entry by entry, so the units of the rows cost nothing.
+    bounds = (xp.fmin(3 * unsolved, bounds) if is_factored else bounds) + eps * felt
     errors, has_digit = value_errors(values, bounds, conditions, norm, problem.validation.eps)
     # A cluster that goes on past the cut may be a Jordan block, of up to n times these errors.
     (nearest,) = reduce_columns(maxima=[-xp.abs(every[k:, None] - values)])

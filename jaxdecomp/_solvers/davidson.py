@@ -21,7 +21,8 @@ from jaxdecomp._linalg.conjugate_residual import step_limit
 from jaxdecomp._linalg.orthonormal import orthonormalize
 from jaxdecomp._linalg.products import everywhere, largest, project_out
 from jaxdecomp._linalg.random import disjoint_block, fill_block, fold
-from jaxdecomp._problems.base import Pairs, Problem, Ritz
+from jaxdecomp._problems.base import Problem
+from jaxdecomp._problems.records import Pairs, Ritz
 from jaxdecomp._rounding import FLOOR, MAX_FLOOR, Rounding, Sides
 from jaxdecomp._solvers.deflated import Search, search
 from jaxdecomp._solvers.verify import judged, probe_count, probing

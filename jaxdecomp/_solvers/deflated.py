@@ -18,7 +18,8 @@ from jaxdecomp._linalg.conjugate_residual import conjugate_residual
 from jaxdecomp._linalg.orthonormal import Weighted, unweighted
 from jaxdecomp._linalg.products import everywhere, inner, matmul, project_out
 from jaxdecomp._linalg.scaling import epsilon, reciprocal
-from jaxdecomp._problems.base import Deflated, Pairs, Problem
+from jaxdecomp._problems.base import Problem
+from jaxdecomp._problems.records import Deflated, Pairs
 from jaxdecomp._rounding import widths_at_cut
 
 

@@ -24,8 +24,8 @@ from jaxdecomp._linalg.products import (
 )
 from jaxdecomp._linalg.scaling import epsilon, reciprocal
 from jaxdecomp._operators.views import in_parts
-from jaxdecomp._problems.base import Pairs
 from jaxdecomp._problems.general import Found, General, value_errors
+from jaxdecomp._problems.records import Pairs
 from jaxdecomp._problems.transformed import Transformed
 from jaxdecomp._rounding import FLOOR
 from jaxdecomp._solvers.conditions import verified

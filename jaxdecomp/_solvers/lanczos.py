@@ -132,7 +132,9 @@ class Goal:
         """The residual for each of the first `count` of these values of M."""
         problem, k = self.problem, self.count
         plain, scales = self.unfiltered(values[:k])
-        noise = problem.flat_rounding().eps / 4 * xp.maximum(extremes[0], extremes[1])
+        # Rounding can hold the estimates at about eps·‖M‖ / 4, so a long run settles for more.
+        noise = problem.flat_rounding().eps * xp.maximum(extremes[0], extremes[1])
+        noise = noise * (xp.minimum(restarts + 1, 8).astype(noise.dtype) / 8)
         noise += xp.finfo(noise.dtype).tiny
         tolerances = problem.tolerances(plain, extremes[0] + extremes[1])
         if block < k:  # under a loose `tol`, distinct values must not pass for a block of copies
@@ -140,11 +142,10 @@ class Goal:
             spreads = priority[: k + 1 - block] - priority[block - 1 :]
             spreads = xp.pad(spreads, (0, block - 1), constant_values=xp.inf)
             tolerances = problem.resolving(tolerances, spreads / (3 * cluster_width(block)))
-        allowed = scales * (tolerances + noise)
-        is_cut_tied = xp.abs(values[k - 1] - values[k]) <= allowed[-1]
+        is_cut_tied = xp.abs(values[k - 1] - values[k]) <= (scales * (tolerances + noise))[-1]
         is_cut_tied &= restarts < 2  # rounding adds copies without end
         share = _NARROW_SHARES.get(block, _TOL_SHARE) * xp.where(is_cut_tied, _TIED_SHARE, 1.0)
-        return allowed * share.astype(allowed.dtype)
+        return scales * (share.astype(noise.dtype) * tolerances + noise)
 
 
 @dataclasses.dataclass

@@ -8,7 +8,8 @@ from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._jax.transforms import is_traced
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.outline import Outline
-from jaxdecomp._problems.base import Problem, Target
+from jaxdecomp._problems.base import Problem
+from jaxdecomp._problems.records import Target
 from jaxdecomp._problems.singular import Singular
 
 # Sparse and matrix-free input is never turned into an array with more entries than this.

@@ -8,8 +8,8 @@ from jaxdecomp._jax.double import has_more_digits, in_double
 from jaxdecomp._operators.base import Scaled
 from jaxdecomp._operators.outline import Outline
 from jaxdecomp._operators.public import Transposed
-from jaxdecomp._problems.base import Pairs
 from jaxdecomp._problems.general import General
+from jaxdecomp._problems.records import Pairs
 from jaxdecomp._problems.transformed import Transformed
 from jaxdecomp._solvers.arnoldi import arnoldi
 from jaxdecomp._solvers.conditions import conditioned

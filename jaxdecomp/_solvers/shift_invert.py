@@ -35,8 +35,8 @@ from jaxdecomp._linalg.random import fill_block, fold
 from jaxdecomp._linalg.scaling import epsilon
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.inverse import Inverse
-from jaxdecomp._problems.base import Pairs, Ritz
 from jaxdecomp._problems.hermitian import Hermitian
+from jaxdecomp._problems.records import Pairs, Ritz
 from jaxdecomp._rounding import (
     FLOOR,
     MAX_FLOOR,

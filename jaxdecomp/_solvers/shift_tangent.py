@@ -13,8 +13,8 @@ from jaxdecomp._linalg.products import (
     largest,
 )
 from jaxdecomp._linalg.scaling import epsilon
-from jaxdecomp._problems.base import Pairs
 from jaxdecomp._problems.hermitian import Hermitian
+from jaxdecomp._problems.records import Pairs
 from jaxdecomp._solvers.deflated import least_norm, solve_tolerance, tie_widths
 from jaxdecomp._solvers.factored import with_factors
 from jaxdecomp._solvers.plan import Plan

@@ -15,9 +15,9 @@ from jaxdecomp._jax.double import in_double
 from jaxdecomp._linalg.products import as_double
 from jaxdecomp._linalg.scaling import epsilon
 from jaxdecomp._operators.factors import MAX_FILL, Fill, SparseFactors
-from jaxdecomp._problems.base import Pairs
 from jaxdecomp._problems.hermitian import Hermitian
 from jaxdecomp._problems.least import Least
+from jaxdecomp._problems.records import Pairs
 from jaxdecomp._solvers.plan import Plan
 from jaxdecomp._solvers.shift_invert import inverse_at, pairs_near
 from jaxdecomp._solvers.solve import solve

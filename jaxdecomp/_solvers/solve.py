@@ -19,7 +19,8 @@ from jaxdecomp._linalg.products import (
 )
 from jaxdecomp._linalg.scaling import epsilon, root
 from jaxdecomp._operators.base import Scaled
-from jaxdecomp._problems.base import Pairs, Problem
+from jaxdecomp._problems.base import Problem
+from jaxdecomp._problems.records import Pairs
 from jaxdecomp._problems.singular import Singular
 from jaxdecomp._rounding import ONE_CHECK_FLOOR
 from jaxdecomp._solvers.chebyshev import filtered_lanczos

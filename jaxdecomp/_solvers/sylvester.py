@@ -18,8 +18,8 @@ from jaxdecomp._linalg.products import adjoint, column_lengths, inner, largest, 
 from jaxdecomp._linalg.random import fold, random_block
 from jaxdecomp._linalg.scaling import power_of_two
 from jaxdecomp._operators.views import widened
-from jaxdecomp._problems.base import Pairs
 from jaxdecomp._problems.general import General
+from jaxdecomp._problems.records import Pairs
 from jaxdecomp._problems.transformed import Transformed
 from jaxdecomp._rounding import CROWDED, MAX_FLOOR, Sides
 from jaxdecomp._solvers.factored import with_factors

@@ -20,7 +20,8 @@ from jaxdecomp._jax.double import has_more_digits
 from jaxdecomp._linalg.products import everywhere, largest, project_out
 from jaxdecomp._linalg.random import random_block
 from jaxdecomp._linalg.scaling import epsilon
-from jaxdecomp._problems.base import Pairs, Problem, Ritz
+from jaxdecomp._problems.base import Problem
+from jaxdecomp._problems.records import Pairs, Ritz
 from jaxdecomp._rounding import NULL, OVERLOOKED, Rounding, cluster_width
 from jaxdecomp._solvers.deflated import search
 
