@@ -1,5 +1,6 @@
 import gc
 import os
+import zlib
 from importlib.metadata import version
 
 # Compiling is nearly all of the suite's time, and these flags cut it about fivefold. The examples
@@ -34,12 +35,16 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--plans", choices=["gpu"], help="take that platform's plans on this device")
-    parser.addoption("--every", type=int, default=1, help="run only every nth test")
+    parser.addoption("--every", type=int, default=1, help="run about one test in so many")
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    items[:] = items[:: config.getoption("every")]
+    """The sample goes by name, so a new test does not move it. Each file has at least one."""
+    every = config.getoption("every")
+    hashes = {item: zlib.crc32(item.nodeid.encode()) / 2**32 for item in items}
+    least = {item.path: item for item in sorted(items, key=hashes.get, reverse=True)}
+    items[:] = [item for item in items if hashes[item] * every < 1 or item is least[item.path]]
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -160,3 +160,15 @@ def test_the_units_of_a_pencil_cost_nothing(rows, columns, seed):
     distances = np.abs(np.asarray(result.eigenvalues) - 0.3)
     np.testing.assert_allclose(distances, np.sort(np.abs(every - 0.3))[:3], atol=1e-6)
     assert result.errors.max() < 1e-4
+
+
+def test_a_shift_at_a_triangular_jordan_block():
+    a = np.diag(np.r_[1.0, 1, np.arange(3, 151)])
+    a[0, 1] = 1
+    np.testing.assert_allclose(jd.eig(a, 3, sigma=1.0).eigenvalues, [1, 1, 3], atol=1e-3)
+
+
+def test_a_zero_among_rows_in_other_units(x64):
+    units, path = np.diag(np.tile([1.0, 256], 20)), path_laplacian(40).toarray()
+    found = jd.eig(units @ path, 2, b=units, sigma=0).eigenvalues
+    np.testing.assert_allclose(found, [0, 2 - 2 * np.cos(np.pi / 40)], atol=1e-12)

@@ -127,4 +127,4 @@ def test_a_large_penalised_density_goes_on_in_double_precision():
     for bar, expected in ((0, 0), (1, 0.33), (2, 0.495), (5, 0.99)):
         assert found.weights @ (found.nodes < bar) == pytest.approx(expected, abs=0.05)
     with pytest.raises(jd.ConvergenceError, match="penalty"):
-        density(1e30)
+        density(1e15)

@@ -263,6 +263,13 @@ def test_one_function_or_the_span_in_any_cluster():
                 assert error_of_two_functions(a, weights, share) < 2e-2, (values, function, share)
 
 
+@pytest.mark.parametrize(("cluster", "function", "seed"), [(12, 0, 212), (0, 2, 900)])
+def test_noise_in_one_quotient_beside_zero_refutes_nothing(cluster, function, seed):
+    a = with_eigenvalues(list(clusters())[cluster], "f", cluster)
+    weights = gaussian((3, 64, 64), seed=seed) * np.eye(3)[function, :, None, None]
+    assert error_of_two_functions(a, weights, 1.0) < 2e-2
+
+
 def test_a_sum_or_one_entry_of_a_function_at_the_identity():
     for weight in (np.ones((64, 64)), np.outer(*np.eye(64)[:2]), np.eye(64)):
         for share in (0.0, 1.0):

@@ -151,7 +151,8 @@ def dense_svd(a: Array, tol: Array, eps: Array | float, usable: Array | None) ->
             lambda: xp.minimum(inner(xp.abs(u), matmul(xp.abs(a), xp.abs(v))), norm),
             lambda: xp.full(projected.shape, norm),
         )
-        values, sizes = _diagonals(xp.abs(projected), bounds + finest)
+        values, lengths, sizes = _diagonals(xp.abs(projected), overlap, bounds + finest)
+        values /= xp.sqrt(lengths)
         # Both sides' couplings count, and that of V is their mean, weighted by the values.
         both, share = projected + adjoint(projected), values * reciprocal(values + values[:, None])
         coupling = projected * share.T + (adjoint(projected) - overlap * values) * share

@@ -259,7 +259,8 @@ def _presummed(rows: Array, sums: Array) -> Array:
 def _product(layout: _Layout, block: Array) -> Array:
     def add_tail(groups: Array | slice, total: Array) -> Array:
         def sums() -> Array:  # stored, or its gathers do not fuse
-            return _chunk_sums(*jax.tree.map(lambda x: x[groups], layout.tail), block)
+            data, columns = jax.tree.map(lambda x: x[groups], layout.tail)
+            return _chunk_sums(data, columns, block)
 
         rows = layout.tail_rows[groups]
         return _add_at(total, rows, _presummed(rows, stored(sums)))

@@ -71,7 +71,7 @@ class _Quotient(Operator):
 
 
 class _Placing(NamedTuple):
-    inverse: Inverse
+    quotient: _Quotient
     is_open: Array
     moves: Array
 
@@ -96,10 +96,9 @@ class Transformed(General):
         else:
             sizes = rows + xp.abs(pencil.sigma) * masses
             inverse = Inverse.of(a, b, pencil.sigma, sizes, tol, solve, is_sparse)
-            quotient = _Quotient(inverse, b, one).balanced(pencil.settings.seed(3))
+            quotient = _Quotient(inverse, b, xp.ones((*pencil.lengths, 1), one.dtype))
             if solve is None:
-                inverse = _well_placed(pencil, quotient, norms[1], is_sparse)
-                quotient = dataclasses.replace(quotient, inverse=inverse)
+                quotient = _well_placed(pencil, quotient, norms[1], is_sparse)
         plain = dataclasses.replace(
             pencil, operator=Scaled(quotient, one), storage="function", mass=None, inverse=None
         )
@@ -158,8 +157,8 @@ def _inverted(values: Array) -> Array:
 
 def _well_placed(
     pencil: General, quotient: _Quotient, mass_norm: Array, is_sparse: bool
-) -> Inverse:
-    """The inverse at σ, or if σ is too near an eigenvalue, at a pole beside it.
+) -> _Quotient:
+    """C, balanced, at σ, or if σ is too near an eigenvalue, at a pole beside it.
 
     Locking that value instead would take its left vectors, which a defective one lacks.
     """
@@ -168,10 +167,11 @@ def _well_placed(
     rounding = eps / xp.mean(1 / first.sizes) / mass_norm  # of a value
 
     def test(state: _Placing) -> _Placing:
-        old = state.inverse
+        even = dataclasses.replace(quotient, inverse=state.quotient.inverse).balanced(seed)
+        old = even.inverse
 
         def power_step(_: Array, last: tuple[Array, Array]) -> tuple[Array, Array]:
-            images = dataclasses.replace(quotient, inverse=old).matmul(last[0])
+            images = even.matmul(last[0])
             return orthonormalize(images, seed), images
 
         block = random_block(seed, (pencil.lengths[0], k), old.dtype)
@@ -191,7 +191,7 @@ def _well_placed(
             lambda: Inverse.of(old.a, old.b, pole, old.sizes, old.tol, None, is_sparse),
             old,
         )
-        return _Placing(new, is_open, state.moves + 1)
+        return _Placing(dataclasses.replace(even, inverse=new), is_open, state.moves + 1)
 
-    start = _Placing(first, pencil.usable, xp.int32(0))
-    return repeat(lambda state: state.is_open & (state.moves < _MAX_MOVES), test, start).inverse
+    start = _Placing(quotient, pencil.usable, xp.int32(0))
+    return repeat(lambda state: state.is_open & (state.moves < _MAX_MOVES), test, start).quotient

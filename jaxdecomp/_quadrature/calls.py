@@ -32,8 +32,9 @@ from jaxdecomp._status import Status, fault, first_fault
 _MAX_PROBES = 2**20
 _MAX_SMALL_ENTRIES = 2**27
 _MAX_BASIS_ENTRIES = 2**35
-# A run is blurred, or lost, if such a share of the rows is below so many of its rounding errors.
-_BLURRED, _LOST = (0.1, 256), (0.5, 4)
+# A run is blurred if such a share of the rows is below so many of its rounding errors. The second
+# pair is for input that has no finer precision to go on in.
+_BLURRED, _LOST = (0.02, 256), (0.5, 4)
 _ADVICE = (
     "most rows are smaller than the rounding error of the largest; use float64, or lower a penalty"
 )
@@ -220,21 +221,22 @@ def _density(
 ) -> tuple[SpectralDensity, Array]:
     def member(operator: Operator) -> tuple[SpectralDensity, Array]:
         problem = posed(operator, settings)
-        rule = partial(_sampled_rule, steps, probes)
-        found, finer = rule(problem), None
+        rule, finer = partial(_sampled_rule, steps, probes), None
         if may_fall_back(operator):
             finer = partial(exact_rule, problem, probes * steps)
         elif operator.storage != "function" and has_more_digits(problem):
-            finer = partial(differentiable_in_double, rule, problem)
-        if finer is not None:
-            found = when(_is_blurred(problem, found[0], *_BLURRED), finer, found)
+            finer = partial(differentiable_in_double, partial(rule, _BLURRED), problem)
+        found = rule(_BLURRED if finer else _LOST, problem)
+        found = when(found[2] != 0, finer, found) if finer else found
         density = SpectralDensity(found[0] * problem.validation.scale, found[1])
         return density, first_fault(problem.validation.status, found[2])
 
     return over_batch(member, operator.batch_shape)(operator)
 
 
-def _sampled_rule(steps: int, probes: int, problem: Problem) -> tuple[Array, Array, Array]:
+def _sampled_rule(
+    steps: int, probes: int, limit: tuple[float, int], problem: Problem
+) -> tuple[Array, Array, Array]:
     """The nodes and weights from all probes, and the status."""
     (length,), dtype = problem.lengths, problem.dtype
     validation = problem.validation._replace(eps=xp.full_like(problem.shift, epsilon(dtype)))
@@ -242,7 +244,7 @@ def _sampled_rule(steps: int, probes: int, problem: Problem) -> tuple[Array, Arr
     starts = random_signs(problem.settings.seed(4), (length, probes), dtype) / length**0.5
     found = tridiagonalize(problem, starts, steps)
     nodes, weights = mapped(partial(gauss_rule, problem))(starts.T[..., None], found)
-    status = fault(_is_blurred(problem, nodes, *_LOST), Status.NOT_CONVERGED)
+    status = fault(_is_blurred(problem, nodes, *limit), Status.NOT_CONVERGED)
     return nodes.ravel(), weights.ravel() / probes, status
 
 

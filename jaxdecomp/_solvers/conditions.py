@@ -97,7 +97,8 @@ def verified(problem: General, right: Found, left: Array) -> Pairs:
     bounds = conditions / masses * residuals
     # After a solve the vectors are right entry by entry, so the units of the rows cost nothing.
     bounds = (xp.fmin(3 * unsolved, bounds) if is_factored else bounds) + eps * felt
-    errors, has_digit = value_errors(values, bounds, conditions, norm, problem.validation.eps)
+    blame = xp.fmin(conditions, felt / norm) if is_factored else conditions
+    errors, has_digit = value_errors(values, bounds, blame, norm, problem.validation.eps)
     # A cluster that goes on past the cut may be a Jordan block, of up to n times these errors.
     (nearest,) = reduce_columns(maxima=[-xp.abs(every[k:, None] - values)])
     harmless = xp.maximum(xp.abs(values) / 10, problem.validation.eps**0.5 * norm) / len(basis)

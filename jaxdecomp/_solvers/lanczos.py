@@ -145,7 +145,7 @@ class Goal:
         is_cut_tied = xp.abs(values[k - 1] - values[k]) <= (scales * (tolerances + noise))[-1]
         is_cut_tied &= restarts < 2  # rounding adds copies without end
         share = _NARROW_SHARES.get(block, _TOL_SHARE) * xp.where(is_cut_tied, _TIED_SHARE, 1.0)
-        return scales * (share.astype(noise.dtype) * tolerances + noise)
+        return (share.astype(noise.dtype) * tolerances + noise) * scales
 
 
 @dataclasses.dataclass

@@ -154,7 +154,9 @@ def _hermitian_entries(
     total, count, has_rough = reduce_columns(
         [jnp.where(together, misfits**2, 0), together], [is_rough & together]
     )
-    # A line fits a few values by chance, so through so few it must agree more closely.
+    # A line fits a few values by chance, so through so few it must agree more closely. But values
+    # outside the cluster would have shown a second function.
+    support = jnp.where(count < len(s), support**2, support)
     agrees = total < jnp.minimum(count * jnp.maximum(count, support) / 4, 2 * count + 25)
     errors = jnp.where((misfits < 16) & agrees[:, None], errors, jnp.inf)
     is_rough |= together & (_either(has_rough[0]) > 0)
