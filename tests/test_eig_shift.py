@@ -168,7 +168,10 @@ def test_a_shift_at_a_triangular_jordan_block():
     np.testing.assert_allclose(jd.eig(a, 3, sigma=1.0).eigenvalues, [1, 1, 3], atol=1e-3)
 
 
-def test_a_zero_among_rows_in_other_units(x64):
-    units, path = np.diag(np.tile([1.0, 256], 20)), path_laplacian(40).toarray()
-    found = jd.eig(units @ path, 2, b=units, sigma=0).eigenvalues
+@pytest.mark.parametrize("columns", [0, 1])
+@pytest.mark.parametrize("unit", [2.0**8, 2.0**24])
+def test_a_zero_among_rows_in_other_units(unit, columns, x64):
+    units, path = np.tile([1, unit], 20), path_laplacian(40).toarray()
+    a, b = (units[:, None] * x * units**columns for x in (path, np.eye(40)))
+    found = jd.eig(a, 2, b=b, sigma=0).eigenvalues
     np.testing.assert_allclose(found, [0, 2 - 2 * np.cos(np.pi / 40)], atol=1e-12)

@@ -331,3 +331,12 @@ def test_the_smallest_singular_values_of_a_long_difference_matrix(wide):
     a = scipy.sparse.diags_array([-1.0, 1.0], offsets=[0, 1], shape=(5100, 5101))
     found = jd.svd(a if wide else a.T, 2, which="smallest").S
     np.testing.assert_allclose(found, 2 * np.sin(np.pi / 2 * np.arange(1, 3) / 5101), rtol=1e-4)
+
+
+def test_unknowns_without_mass_may_have_any_units():
+    a, masses = hermitian(gaussian((220, 220))), np.arange(220) % 3 > 0
+    every = 1 / np.linalg.eigvals(np.linalg.inv(a)[np.ix_(masses, masses)]).real
+    units = 2.0 ** (24 * (np.arange(220) % 2))
+    sigma = float(np.float32(every[np.argmin(abs(every + 8))] * (1 + 1e-4)))
+    found = jd.eigh(a * units * units[:, None], 6, b=np.diag(masses * units**2), sigma=sigma)
+    np.testing.assert_allclose(found.eigenvalues, every[np.argsort(abs(every - sigma))[:6]], 1e-5)

@@ -17,7 +17,7 @@ from jaxdecomp._backend import constant, loop, on_host, xp
 from jaxdecomp._jax.pytree import pytree
 from jaxdecomp._jax.rules import deferred
 from jaxdecomp._linalg.conjugate_residual import conjugate_residual
-from jaxdecomp._linalg.full import inverse_cholesky
+from jaxdecomp._linalg.full import finite, inverse_cholesky
 from jaxdecomp._linalg.orthonormal import Weighted
 from jaxdecomp._linalg.products import (
     column_lengths,
@@ -25,6 +25,7 @@ from jaxdecomp._linalg.products import (
     inner,
     largest,
     matmul,
+    totals,
 )
 from jaxdecomp._linalg.random import random_block
 from jaxdecomp._linalg.scaling import epsilon, power_of_two, reciprocal
@@ -70,9 +71,20 @@ class Pencil(Hermitian):
         """From A, B and the preconditioner. B may be `factored` to test it."""
         (a, b, preconditioner), n = operators, operators[0].shape[0]
         dtype = xp.promote_types(a.dtype, b.dtype)
-        sizes = xp.ones(n) if b.storage == "function" else xp.abs(constant(b).diagonal())
-        sizes = sizes.astype(xp.finfo(dtype).dtype)
-        even = 1 / power_of_two(xp.sqrt(xp.where(sizes > 0, sizes, largest(sizes))))
+        stiff, sizes = (
+            (xp.ones(n) if x.storage == "function" else xp.abs(constant(x).diagonal())).astype(
+                xp.finfo(dtype).dtype
+            )
+            for x in (a, b)
+        )
+        units = sizes
+        if target.which == "nearest":  # A shows the units of an unknown that has no mass
+            has_both = (sizes > 0) & (stiff > 0)
+            logs, count = totals(
+                xp.where(has_both, xp.log(sizes / stiff), 0), has_both.astype(sizes.dtype)
+            )
+            units = xp.where(sizes > 0, sizes, finite(xp.exp(logs / count) * stiff))
+        even = 1 / power_of_two(xp.sqrt(xp.where(units > 0, units, largest(sizes))))
         stiffness, mass = (
             Hermitian.pose(
                 congruent(x, even, dtype), target, settings, None, by_entries, shifts=False

@@ -107,6 +107,8 @@ def verified(problem: General, right: Found, left: Array) -> Pairs:
     )
     # The entries of a graded matrix may fix its small values far better.
     is_rough = 100 * errors > xp.abs(values)
+    if is_factored:  # but not if rounding them is what causes the error
+        is_rough &= unsolved > eps * felt
     softest = problem.softest_row(met & ~everywhere(~is_rough)) / right.mass_norm
     has_digit &= ~(is_rough & (softest > 0) & is_steep(norm, softest) & (100 * errors > softest))
     return Pairs(
