@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 import scipy.sparse
-from scipy.sparse.linalg import LinearOperator, eigsh, lobpcg
+from scipy.sparse.linalg import LinearOperator, eigs, eigsh, lobpcg
 
 import jaxdecomp as jd
 from benchmarks import errors, peers
@@ -96,6 +96,45 @@ def shifted(draw: Draw, side: int, k: int, inside: bool = False) -> Row:
         lambda: tuple(jd.eigh(a, k, b=b, sigma=sigma)),
         {"SciPy shift-invert": ((f"tol={x:g}", partial(arpack, tol=x)) for x in (1e-8, 1e-10, 0))},
         _score(a, b, exact),
+    )
+
+
+def shifted_array(draw: Draw, k: int = 8) -> Row:
+    values = np.linspace(1, 0, draw.size(1500))
+    a, sigma = draw.hermitian(values), 0.3001
+
+    def plain(a):
+        w, v = jnp.linalg.eigh(a)
+        nearest = jnp.argsort(jnp.abs(w - sigma))[:k]
+        return w[nearest], v[:, nearest]
+
+    exact = values[np.argsort(abs(values - sigma))[:k]]
+    return Row(
+        f"`eigh`, `sigma` inside the spectrum, {label(a.shape, k)}",
+        jitted(lambda a: tuple(jd.eigh(a, k, sigma=sigma)), a),
+        {
+            "plain": jitted(plain, a),
+            "SciPy shift-invert": peers.ladder(partial(eigsh, a, k, sigma=sigma, rng=0)),
+        },
+        errors.of_eigenpairs(errors.wide(a), exact, 1, np.float32),
+    )
+
+
+def shifted_flow(draw: Draw, k: int = 6) -> Row:
+    """Diffusion with a drift on a rectangle, whose values are known."""
+    sides = draw.size(120), draw.size(130)
+    parts = [
+        scipy.sparse.diags_array([-1.01, 2, -0.99], offsets=[-1, 0, 1], shape=(n, n)) for n in sides
+    ]
+    lines = [2 - 2 * 0.9999**0.5 * np.cos(np.pi * np.arange(1, n + 1) / (n + 1)) for n in sides]
+    a, exact = scipy.sparse.kronsum(*parts, "csc"), np.sort(np.add.outer(*lines), None)[:k]
+    arpack = partial(eigs, a, k, sigma=0, rng=0)
+    score = errors.of_eigenpairs(a, exact, 8, np.float64)
+    return Row(
+        f"`eig`, eager, a 2-D flow, `sigma` 0, {label(a.shape, k, a.dtype)}",
+        lambda: tuple(jd.eig(a, k, sigma=0)),
+        {"SciPy shift-invert": ((f"tol={x:g}", partial(arpack, tol=x)) for x in (1e-8, 1e-10, 0))},
+        lambda found: score((np.real(found[0]), found[1])),
     )
 
 
@@ -231,6 +270,8 @@ WORKLOADS = {
     "shift-inside-double": partial(shifted, side=200, k=16, inside=True),
     "shift-many-double": partial(shifted, side=200, k=40),
     "shift-large-double": partial(shifted, side=450, k=10),
+    "shift-array": shifted_array,
+    "shift-flow-double": shifted_flow,
     "discriminants": discriminants,
     "null-vectors": null_vectors,
 }

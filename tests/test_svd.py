@@ -52,6 +52,12 @@ def test_hard_spectra(dtype, method, subtests):
     check_spectra((N, 170), dtype, subtests, method=method)
 
 
+def test_refinement_settles_among_copies_that_are_still_coming_in(x64):
+    for seed in (0, 5, 9, 10, 14, 42):
+        a = with_singular_values((N, 170), SPECTRA["copies far down"], np.complex128, seed)
+        assert_triplets(jd.svd(a, K, method="lanczos", max_iter=30), a)
+
+
 @on_both_backends
 @pytest.mark.parametrize("shape", [(4200, N), (60, 4200)])
 def test_hard_spectra_through_the_gram_matrix(shape, subtests):

@@ -160,7 +160,8 @@ def dense_svd(a: Array, tol: Array, eps: Array | float, usable: Array | None) ->
         test = _Test(values, sizes, both, bounds, overlap, xp.ones((), norm.dtype))
 
         def redecomposed(basis: Array, active: Array, level: Array) -> Array:
-            block = xp.where(active[:, None], matmul(projected, basis) / level, 0)
+            # Rounding in large rows would drown it, but close values hold a part of each image.
+            block = xp.where(values[:, None] <= 2 * level, matmul(projected, basis) / level, 0)
             return partial_eigh(inner(block, block), active)[1]
 
         v, rough, merits = test.improved(v, coupling, redecomposed, tol, state.passes)
@@ -248,7 +249,7 @@ class _Test(NamedTuple):
             least = xp.minimum(xp.abs(coupling), xp.abs(coupling.T))
             strong = wrong & ~(steps < _WEAK) & (2 * n**0.5 * least > allowed)
             level = largest(xp.where(strong, xp.maximum(magnitudes, xp.abs(self.projected)), 0))
-            active = (magnitudes <= level) & (level > 0)
+            active = (magnitudes <= 1.01 * level) & (level > 0)  # so as not to split a cluster
             inside = active & active[:, None]
             # A long step after a coupling that is rounding error would only cost orthogonality.
             taken = (steps < xp.where(wrong, _WEAK, eps**0.5)) & ~inside
