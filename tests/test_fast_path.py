@@ -172,7 +172,9 @@ def test_errors_hold_in_a_cluster_that_the_iteration_does_not_resolve(scale, bac
 
 def test_values_near_zero_stop_at_the_rounding_of_the_recurrence():
     a = Draw(0, "graph", True).neighbour_laplacian(10_000)
-    result = jd.eigh(a, 10, which="smallest", method=plans.LANCZOS_ALONE, max_iter=40)
+    result = jd.eigh(
+        a, 10, which="smallest", method=plans.LANCZOS_ALONE._replace(block=2), max_iter=40
+    )
     assert result.info.matvecs < 1000
 
 

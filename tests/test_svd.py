@@ -52,6 +52,13 @@ def test_hard_spectra(dtype, method, subtests):
     check_spectra((N, 170), dtype, subtests, method=method)
 
 
+def test_a_tie_of_a_tall_matrix_stays_within_its_error_bound(dtype):
+    values = np.r_[20, 20, np.arange(62, 0, -1) / 3.5]
+    for seed in range(20):
+        found = np.asarray(jd.svd(with_singular_values((200, 64), values, dtype, seed)).S)
+        assert found[0] - found[1] <= 3 * np.finfo(dtype).eps * 20
+
+
 def test_refinement_settles_among_copies_that_are_still_coming_in(x64):
     for seed in (0, 5, 9, 10, 14, 42):
         a = with_singular_values((N, 170), SPECTRA["copies far down"], np.complex128, seed)

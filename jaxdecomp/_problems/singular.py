@@ -17,7 +17,6 @@ from jaxdecomp._linalg.diagonal import inverted, scaled
 from jaxdecomp._linalg.orthonormal import orthonormalize
 from jaxdecomp._linalg.products import adjoint, inner, matmul, project_out
 from jaxdecomp._linalg.scaling import reciprocal
-from jaxdecomp._linalg.svd import suits_library
 from jaxdecomp._operators.base import Operator, Scaled
 from jaxdecomp._operators.validation import Validation, validate_general
 from jaxdecomp._problems.base import DeflatedSolve, Problem, hermitian_solve
@@ -98,7 +97,7 @@ class Singular(Problem):
         found = self._dense_svd(a, tol, refined)
         v, u = found.vectors
         ritz = Ritz(found.values, (v, u), (inner(a, u), matmul(a, v)))
-        return found, ritz.with_quotients() if suits_library(*a.shape) and refined else ritz
+        return found, ritz.with_quotients() if refined else ritz
 
     def rayleigh_ritz(self, kept: Ritz, new: Array, seed: Array) -> Ritz:
         """From the SVD of A W, which squares nothing. See Goldenberg, Stathopoulos and Romero, "A
