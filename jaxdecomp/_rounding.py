@@ -21,7 +21,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxdecomp._backend import on_host, repeat, select, xp
-from jaxdecomp._linalg.products import column_lengths, column_squares, largest, reduce_columns
+from jaxdecomp._linalg.products import column_lengths, largest, reduce_columns
 from jaxdecomp._linalg.scaling import epsilon, reciprocal
 
 # One array for each side of a problem: (V,) for eigenpairs, and (V, U) for singular triplets.
@@ -129,7 +129,7 @@ class Rounding(NamedTuple):
 
     def _spans(self, vectors: Sides) -> list[Array]:
         pairs = zip(self.weights, vectors, strict=True)
-        return [xp.sqrt(column_squares(x if len(w) == 1 else w * x, joint=True)) for w, x in pairs]
+        return [column_lengths(x if len(w) == 1 else w * x, joint=True) for w, x in pairs]
 
     def seeing(self, values: Array, vectors: Sides) -> "Rounding":
         """With both norms raised to what these Rayleigh quotients show, unless those are NaN."""

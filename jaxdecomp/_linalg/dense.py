@@ -160,7 +160,7 @@ def dense_svd(a: Array, tol: Array, eps: Array | float, usable: Array | None) ->
         test = _Test(values, sizes, both, bounds, overlap, xp.ones((), norm.dtype))
 
         def redecomposed(basis: Array, active: Array, level: Array) -> Array:
-            # Rounding in large rows would drown it, but close values hold a part of each image.
+            # Far larger rows of T hold only rounding error. Nearby ones hold part of the block.
             block = xp.where(values[:, None] <= 2 * level, matmul(projected, basis) / level, 0)
             return partial_eigh(inner(block, block), active)[1]
 

@@ -195,9 +195,9 @@ def column_norms(a: Array) -> Array:
     return xp.sqrt(column_dots(a, a))
 
 
-def column_lengths(a: Array) -> Array:
+def column_lengths(a: Array, joint: bool = False) -> Array:
     """`column_norms`, by one kernel, which reverse mode cannot go through."""
-    return xp.sqrt(column_squares(a))
+    return xp.sqrt(column_squares(a, joint))
 
 
 def along_rows(rows: Array, block: Array) -> Array:

@@ -83,7 +83,7 @@ def posterior(model: Gaussian, rows: Array) -> Posterior:
 
 
 class _Sums(NamedTuple):
-    """Weighted, over the rows, with z̃ = (z − z₀, 1), for a z₀ that is usual."""
+    """Weighted, over the rows, with z̃ = (z − z₀, 1), where z₀ is the z of the median row."""
 
     by_column: Array  # (k + 1, k + 1, d): E z̃ᴴ z̃, where that column was seen
     overall: Array  # the same, for all rows
@@ -144,11 +144,12 @@ def improved(
     solved = xp.pad(_times(sums.targets[:used], inverse.conj()), ((0, 1 - center), (0, 0)))
     loadings, centre = solved[:k], sums.overall[k:, :k] * center
     covariance = sums.overall[:k, :k] - centre.conj().T * centre
-    # (3 + C)⁻¹ (1 + 3 C) lies between I and √C. As a triangle it adds no long axis to a short one.
+    # (3 + C)⁻¹ (1 + 3 C) lies between I and √C.
     identity = xp.eye(k, dtype=rows.dtype)
     factor = matmul(
         inverses((3 * identity + covariance)[..., None])[0][..., 0], identity + 3 * covariance
     )
+    # To first order, this is its Cholesky form, which mixes no long loading into a shorter one.
     factor = 2 * triu(factor) - identity * factor
     cells = xp.sum(sums.by_column[k, k].real)
     deviation = xp.sqrt(sums.misfit * reciprocal(cells) + xp.finfo(cells.dtype).tiny)

@@ -98,10 +98,8 @@ def _climbed(
     tol: Array,
     limit: Array,
 ) -> tuple[Fixed, Units]:
-    typical, eps = (
-        (xp.sum(squared(first.loadings)) / len(spread) + first.deviation**2) ** 0.5,
-        epsilon(spread.dtype),
-    )
+    eps = epsilon(spread.dtype)
+    typical = (xp.sum(squared(first.loadings)) / len(spread) + first.deviation**2) ** 0.5
     # Well above the rounding of most residuals, or spare components would chase that.
     usual, coarsest = _median(usual), FLOOR * eps * typical
     least = xp.maximum(usual, coarsest)

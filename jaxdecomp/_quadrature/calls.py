@@ -36,7 +36,7 @@ _MAX_BASIS_ENTRIES = 2**35
 # pair is for input that has no finer precision to go on in.
 _BLURRED, _LOST = (0.02, 256), (0.5, 4)
 _ADVICE = (
-    "most rows are smaller than the rounding error of the largest; use float64, or lower a penalty"
+    "many rows are smaller than the rounding error of the largest; use float64, or lower a penalty"
 )
 
 

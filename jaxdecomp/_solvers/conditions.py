@@ -77,10 +77,8 @@ def verified(problem: General, right: Found, left: Array) -> Pairs:
         xp.split(x, 2, axis=1) for x in (problem.images((both,))[0], problem.weighted(both))
     )
     misfits, terms = xp.abs(images - duals * values), xp.abs(terms)
-    residuals, is_factored = (
-        column_lengths(misfits),
-        problem.mass is not None or problem.sigma is not None,
-    )
+    residuals = column_lengths(misfits)
+    is_factored = problem.mass is not None or problem.sigma is not None
     masses, size = xp.ones_like(residuals), norm + 0 * residuals
     if problem.mass is not None:
         masses, size = column_lengths(duals), norm + xp.abs(values) * right.mass_norm
