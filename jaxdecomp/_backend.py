@@ -83,6 +83,22 @@ def select(condition: Array, if_true: Tree, if_false: Tree) -> Tree:
     return jax.tree.map(lambda a, b: xp.where(condition, a, b), if_true, if_false)
 
 
+@custom_vmap
+def _unless_batched(condition: Array) -> Array:
+    return jnp.ones_like(condition)
+
+
+_unless_batched.def_vmap(lambda size, batched, conditions: (conditions, True))
+
+
+def for_members(condition: Array, if_true: Tree, if_false: Tree) -> Tree:
+    """`select`, inside a branch or loop that runs only if the condition holds for some member.
+
+    With no batch it is known to hold, and XLA drops the selection.
+    """
+    return if_true if on_host() else select(_unless_batched(condition), if_true, if_false)
+
+
 def lazy_select(condition: Array, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
     """`when`, for work that is too little for a branch under JAX. The host still skips it."""
     return otherwise if on_host() and not condition else select(condition, compute(), otherwise)

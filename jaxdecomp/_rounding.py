@@ -51,7 +51,6 @@ OVERLOOKED = 0.01
 
 # Each step takes the square root of the rows' imbalance. The last starts from within this factor.
 _BALANCED = 32.0
-_MAX_STEPS = 10
 
 
 def default_tol(dtype: DTypeLike) -> float:
@@ -99,7 +98,7 @@ class Residuals(NamedTuple):
 class Rounding(NamedTuple):
     """The model above. It starts flat, since measuring E and D takes products."""
 
-    weights: Sides  # D, or D and E, as columns whose largest entry is 1, or a single 1
+    weights: Sides  # D, or D and E, as columns; if flat, all 1, or on the host a single 1
     level: Array  # an estimate of ‖Â‖
     norm: Array  # an estimate of ‖A‖
     unit: Array  # the eps of the input's dtype
@@ -182,34 +181,36 @@ class Rounding(NamedTuple):
         least = float(info.tiny) ** 0.5 / float(info.eps)  # the squares of weights stay in range
 
         def step(state: _Balancing) -> _Balancing:
-            old, weights, tops, imbalance = state.rounding, [], [], xp.ones_like(state.imbalance)
-            found = row_sizes(tuple(1 / weight for weight in old.weights))
-            for size, weight in zip(found, old.weights, strict=True):
-                size, empty = size / weight, size == 0
-                weight = weight * xp.sqrt(size)
-                lows = (xp.where(empty, -xp.inf, -x) for x in (size, weight))
-                most, top, fewest, finest = (
-                    x[0] for x in reduce_columns(maxima=(size, weight, *lows))
-                )
-                imbalance = xp.fmax(imbalance, most / -fewest)
+            factors, weights, tops = tuple(1 / weight for weight in state.weights), [], []
+            imbalance = xp.ones_like(state.imbalance)
+            for rows, factor, weight in zip(
+                row_sizes(factors), factors, state.weights, strict=True
+            ):
+                size, squares, empty = rows * factor, rows * weight, rows == 0
+                lows = (xp.where(empty, -xp.inf, -x) for x in (size, squares))
+                most, fewest, finest = (x[0] for x in reduce_columns(maxima=(size, *lows)))
+                imbalance = xp.fmax(imbalance, xp.minimum(most / -fewest, info.max / 4))
                 # An empty row has no scale of its own. It takes the finest, so true zeros converge.
-                weight = xp.where(empty, -finest, weight) / top
+                weight = xp.sqrt(xp.where(empty, -finest, squares))
                 weights.append(xp.where(most > 0, xp.maximum(weight, least), 1))
-                tops.append((most, top))
-            # The size of a row is at most about three times its norm.
-            norm = xp.maximum(old.norm, xp.where(state.steps == 0, tops[0][0] / 3, 0))
-            new = old._replace(weights=tuple(weights), level=tops[0][1] * tops[-1][1], norm=norm)
+                tops.append(most)
             # No scaling evens out a hub and its leaves, and the weights would drift apart.
-            helps = state.active & (imbalance <= state.imbalance / 2)
-            active = helps & (imbalance > _BALANCED) & (state.steps < _MAX_STEPS)
-            return _Balancing(select(helps, new, old), imbalance, state.steps + 1, active)
+            helps = (state.imbalance > _BALANCED) & (imbalance <= state.imbalance / 2)
+            return _Balancing(
+                select(helps, tuple(weights), state.weights),
+                xp.where(helps, imbalance, 0),
+                xp.where(xp.isinf(state.imbalance), tops[0], state.largest),
+            )
 
-        first = _Balancing(self, xp.full_like(self.eps, xp.inf), xp.int32(0), needed)
-        return repeat(lambda state: state.active, step, first).rounding
+        zero = xp.zeros_like(self.eps)
+        first = _Balancing(self.weights, xp.where(needed, xp.inf, zero), zero)
+        weights, _, most = repeat(lambda state: state.imbalance > _BALANCED, step, first)
+        # The weights now hold the whole scale. The size of a row is at most about 3 times its norm.
+        level = xp.where(needed, xp.sign(most), self.level)
+        return self._replace(weights=weights, level=level, norm=xp.maximum(self.norm, most / 3))
 
 
 class _Balancing(NamedTuple):
-    rounding: Rounding
-    imbalance: Array  # the largest row over the smallest
-    steps: Array
-    active: Array
+    weights: Sides
+    imbalance: Array  # the largest row over the smallest; zero once no step helps
+    largest: Array  # of the rows of A itself

@@ -143,9 +143,10 @@ def _eigh(
         preconditioner = inverse if sigma is None else None
         problem: Hermitian
         if b is not None:
+            # Beside a factorisation, a look at every entry costs little.
             factored = plan.first not in ("davidson", "inverse")
             problem = Pencil.of(
-                (a, b, preconditioner), target, settings, start, by_entries, factored
+                (a, b, preconditioner), target, settings, start, by_entries or factored, factored
             )
         else:
             problem = Hermitian.pose(a, target, settings, start, by_entries, shifts=sigma is None)

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxdecomp._backend import repeat, xp
 from jaxdecomp._linalg.orthonormal import Weighted, unweighted
 from jaxdecomp._linalg.products import column_dots
-from jaxdecomp._linalg.scaling import column_scales, reciprocal
+from jaxdecomp._linalg.scaling import column_scales
 
 
 class Descent(NamedTuple):
@@ -26,12 +26,13 @@ class Descent(NamedTuple):
 
 
 class _State(NamedTuple):
-    found: Descent
+    solution: Array  # x
+    residual: Array  # r
     direction: Array  # p
     image: Array  # M p
-    curvature: Array  # rᴴ M r, a step ago
+    curvature: Array  # rᴴ M r, before the last step
     squares: Array  # ‖r‖²
-    active: Array
+    steps: Array
 
 
 def step_limit(length: int) -> int:
@@ -56,27 +57,26 @@ def conjugate_residual(
     target = xp.square(tol) * initial
     limit = step_limit(len(rhs)) if max_steps is None else max_steps
 
+    def is_active(curvature: Array, squares: Array) -> Array:
+        """Once it is not, a column's residual stays put, and so do these two."""
+        return (squares > target) & (curvature > min_curvature * squares) & xp.isfinite(curvature)
+
     def step(state: _State) -> _State:
-        (x, r, solved, flat, steps), direction, image, last_curvature, squares, active = state
+        x, r, direction, image, last_curvature, squares, steps = state
         applied = apply(r)
         curvature = column_dots(weighted(r), applied)
-        flat = flat | (active & (curvature <= min_curvature * squares))
-        active = active & ~flat & xp.isfinite(curvature)
-        momentum = (curvature * reciprocal(last_curvature, active)).astype(r.dtype)
+        active = is_active(curvature, squares)
+        momentum = xp.where(active, curvature / last_curvature, 0).astype(r.dtype)
         direction, image = r + momentum * direction, applied + momentum * image
-        length = (curvature * reciprocal(column_dots(image, weighted(image)), active)).astype(
-            r.dtype
-        )
-        x, r = x + length * direction, r - length * image
-        squares = column_dots(r, weighted(r))
-        solved = squares <= target
-        found = Descent(x, r, solved, flat, steps + 1)
-        return _State(found, direction, image, curvature, squares, active & ~solved)
+        length = xp.where(active, curvature / column_dots(image, weighted(image)), 0)
+        x, r = x + length.astype(r.dtype) * direction, r - length.astype(r.dtype) * image
+        return _State(x, r, direction, image, curvature, column_dots(r, weighted(r)), steps + 1)
 
     def unfinished(state: _State) -> Array:
-        return xp.any(state.active) & (state.found.steps < limit)
+        return xp.any(is_active(state.curvature, state.squares)) & (state.steps < limit)
 
-    zero, solved = xp.zeros_like(rhs), initial == 0
-    start = Descent(zero, rhs, solved, xp.zeros_like(solved), xp.int32(0))
-    end = repeat(unfinished, step, _State(start, zero, zero, initial, initial, ~solved)).found
-    return end._replace(solution=end.solution * size, residual=end.residual * size)
+    zero, steep = xp.zeros_like(rhs), xp.full_like(initial, xp.finfo(initial.dtype).max)
+    end = repeat(unfinished, step, _State(zero, rhs, zero, zero, steep, initial, xp.int32(0)))
+    solved = end.squares <= target
+    flat = ~solved & (end.curvature <= min_curvature * end.squares)
+    return Descent(end.solution * size, end.residual * size, solved, flat, end.steps)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from jax import Array
 
-from jaxdecomp._backend import branch, lazy_select, on_host, repeat, select, xp
+from jaxdecomp._backend import branch, for_members, lazy_select, on_host, repeat, xp
 from jaxdecomp._jax.double import in_double
 from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._linalg.full import full_eigh, inverse_cholesky, is_rotated, partial_eigh
@@ -35,6 +35,7 @@ from jaxdecomp._linalg.products import (
     matmul,
     reduce_columns,
     running_count,
+    strided_diagonal,
 )
 from jaxdecomp._linalg.scaling import epsilon, reciprocal
 from jaxdecomp._linalg.svd import MAX_ROTATED, full_svd, suits_library
@@ -81,8 +82,8 @@ def dense_eigh(
         whitener = inverse_cholesky(b)
         values, vectors = full_eigh(inner(whitener, matmul(a, whitener)))
         vectors = matmul(whitener, vectors)
-    first, finest, _ = _start(a, rows, values, (vectors,), rotated, tol, eps)
     norm = xp.maximum(xp.abs(values[0]), xp.abs(values[-1]))
+    first, finest, _ = _start(a, rows, norm, values, (vectors,), rotated, tol, eps)
 
     def one_pass(state: Decomposition) -> Decomposition:
         (v,), magnitudes = state.vectors, xp.abs(state.vectors[0])
@@ -93,10 +94,10 @@ def dense_eigh(
             bounds = xp.minimum(bounds, norm)
         else:
             spread = xp.maximum(inner(magnitudes, matmul(xp.abs(b), magnitudes)), 1)
-        values, lengths, sizes, spreads = _diagonals(projected, overlap, bounds, spread)
-        values, sizes = values / lengths, sizes + finest
+        values = strided_diagonal(projected) / strided_diagonal(overlap)
+        sizes = strided_diagonal(bounds) + finest
         if b is not None:
-            sizes += xp.abs(values) * spreads
+            sizes += xp.abs(values) * strided_diagonal(spread)
         test = _Test(values, sizes, projected, bounds, overlap, spread)
 
         def redecomposed(basis: Array, active: Array, level: Array) -> Array:
@@ -124,11 +125,9 @@ def dense_svd(a: Array, tol: Array, eps: Array | float, usable: Array | None) ->
         gram = inner(a, a)
         squares, right = in_double(full_eigh, gram) if on_cpu() else full_eigh(gram)
         left, values, rotated = xp.zeros_like(a), xp.sqrt(xp.abs(squares)), None
-    rows = xp.concatenate([column_maxima(xp.abs(x)) for x in (a, a.T)])
-    (first, finest, is_graded), norm = (
-        _start(a, rows, values, (right, left), rotated, tol, eps),
-        values[0],
-    )
+    rows = xp.concatenate([column_maxima(xp.abs(a)), xp.max(xp.abs(a), axis=1)])
+    norm = values[0]
+    first, finest, is_graded = _start(a, rows, norm, values, (right, left), rotated, tol, eps)
 
     def one_pass(state: Decomposition) -> Decomposition:
         v, image = state.vectors[0], matmul(a, state.vectors[0])
@@ -151,8 +150,8 @@ def dense_svd(a: Array, tol: Array, eps: Array | float, usable: Array | None) ->
             lambda: xp.minimum(inner(xp.abs(u), matmul(xp.abs(a), xp.abs(v))), norm),
             lambda: xp.full(projected.shape, norm),
         )
-        values, lengths, sizes = _diagonals(xp.abs(projected), overlap, bounds + finest)
-        values /= xp.sqrt(lengths)
+        values = strided_diagonal(xp.abs(projected)) / xp.sqrt(strided_diagonal(overlap))
+        sizes = strided_diagonal(bounds) + finest
         # Both sides' couplings count, and that of V is their mean, weighted by the values.
         both, share = projected + adjoint(projected), values * reciprocal(values + values[:, None])
         coupling = projected * share.T + (adjoint(projected) - overlap * values) * share
@@ -173,6 +172,7 @@ def dense_svd(a: Array, tol: Array, eps: Array | float, usable: Array | None) ->
 def _start(
     a: Array,
     rows: Array,
+    norm: Array,
     values: Array,
     vectors: tuple[Array, ...],
     rotated: Array | None,
@@ -184,9 +184,8 @@ def _start(
     LAPACK's answer for A itself needs a test only if its `rows` are graded and a value is small.
     That of Jacobi rotations needs none. With no word on whether it was `rotated`, it always does.
     """
-    rows, magnitudes = rows[:, None], xp.abs(values)[:, None]
+    rows, lowest = rows[:, None], largest(-xp.abs(values))
     most, least, filled = reduce_columns(maxima=(rows, -rows, xp.where(rows > 0, -rows, -xp.inf)))
-    norm, lowest = reduce_columns(maxima=(magnitudes, -magnitudes))
     finest = xp.where(most > 0, epsilon(rows.dtype) * filled * (filled / most), 0)[0]
     is_graded = ((most > -_GRADED * least) & (8 * eps * norm > -tol * lowest))[0]
     sizes, rough = xp.broadcast_to(norm, values.shape), xp.bool_(True)
@@ -205,11 +204,6 @@ def _refined(
     if usable is None:
         return first
     return repeat(lambda x: usable & x.rough & (x.passes < _MAX_PASSES), one_pass, first)
-
-
-def _diagonals(*matrices: Array) -> tuple[Array, ...]:
-    eye = identity(len(matrices[0]))
-    return reduce_columns([xp.where(eye, x.real, 0) for x in matrices], joint=True)
 
 
 class _Test(NamedTuple):
@@ -235,9 +229,8 @@ class _Test(NamedTuple):
         eye, floor = identity(n), direct_floor(n) * eps
         allowed = self._allowed(tol, passes)
         ratios = xp.where(eye, 0, xp.abs(self.projected) / allowed)
-        drift = xp.abs(self.overlap - eye.astype(self.values.dtype)) / (
-            floor / 2 * self.overlap_bounds
-        )
+        excess = self.overlap - eye.astype(self.values.dtype)
+        drift = xp.abs(excess) / (floor / 2 * self.overlap_bounds)
         squares, worst_drift = reduce_columns([ratios**2], [drift], joint=True)
         rough = ~everywhere((squares <= 1) & (worst_drift <= 1))
 
@@ -253,7 +246,7 @@ class _Test(NamedTuple):
             inside = active & active[:, None]
             # A long step after a coupling that is rounding error would only cost orthogonality.
             taken = (steps < xp.where(wrong, _WEAK, eps**0.5)) & ~inside
-            step = xp.where(taken, coupling / gaps, (eye - self.overlap) / 2)
+            step = xp.where(taken, coupling / gaps, -excess / 2)
             step += eye + matmul(step, step) / 2
 
             places = xp.maximum(running_count(active) - 1, 0)
@@ -264,7 +257,7 @@ class _Test(NamedTuple):
 
             turned = matmul(vectors, branch(level > 0, rotated, lambda: step))
             merits = xp.where(active, -places.astype(level.dtype), magnitudes)
-            return select(rough, (turned, merits), (vectors, magnitudes))
+            return for_members(rough, (turned, merits), (vectors, magnitudes))
 
         vectors, merits = branch(rough, corrected, lambda: (vectors, magnitudes))
         return vectors, rough, merits

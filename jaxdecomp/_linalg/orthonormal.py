@@ -19,14 +19,14 @@ from jaxdecomp._linalg.products import (
     everywhere,
     from_rows,
     inner,
-    largest,
     matmul,
     reduce_columns,
     squared,
+    strided_diagonal,
     totals,
 )
 from jaxdecomp._linalg.random import fold, random_block
-from jaxdecomp._linalg.scaling import column_scales, epsilon, reciprocal
+from jaxdecomp._linalg.scaling import column_scales, epsilon, inverse_root
 
 _MAX_PASSES = 16
 # A column whose squared cosines with the others sum to less than this needs no further pass.
@@ -66,13 +66,19 @@ class Columns(NamedTuple):
 
 class Attempt(NamedTuple):
     columns: Columns
-    rough: Array  # for each column, whether it may depend on those before it
+    overlaps: Array  # before the last pass, how far each column was from orthonormal, squared
     again: Array  # whether it needs another pass
     passes: Array
 
     @classmethod
-    def of(cls, columns: Columns) -> "Attempt":
-        return cls(columns, xp.zeros(columns.block.shape[1], bool), xp.bool_(True), xp.int32(0))
+    def of(cls, columns: Columns, overlaps: tuple[int, ...] = ()) -> "Attempt":
+        """With one overlap for the whole block, unless they are given a shape."""
+        return cls(
+            columns, xp.zeros(overlaps, columns.block.real.dtype), xp.bool_(True), xp.int32(0)
+        )
+
+    def followed_by(self, columns: Columns, overlaps: Array, again: Array) -> "Attempt":
+        return Attempt(columns, overlaps, again & (self.passes + 1 < _MAX_PASSES), self.passes + 1)
 
 
 def orthonormalize(
@@ -86,7 +92,7 @@ def orthonormalize(
     """
 
     def one_pass(state: Attempt) -> Attempt:
-        block = _stirred(state, seed, unweighted).block
+        block = _stirred(state, _is_rough(state.overlaps), seed, unweighted).block
         columns = Columns.of(project(block) if project else block, weighted)
         margin = 32 * block.shape[1] + len(block) ** 0.5
         factor, overlaps, squares = _by_cholesky(columns, margin)
@@ -94,52 +100,52 @@ def orthonormalize(
         is_clean = overlaps <= _CLEAN
         if project:
             is_clean &= (squares > 0.25) & (state.passes > 0)
-        rough, columns = _is_rough(overlaps, len(overlaps)), Columns(columns.block, None)
-        return Attempt(columns.times(factor), rough, ~everywhere(is_clean), state.passes + 1)
+        columns = Columns(columns.block, None).times(factor)
+        return state.followed_by(columns, overlaps, ~everywhere(is_clean))
 
-    return until_smooth(one_pass, Columns(block * (1 / column_scales(block)), None)).block
+    first = Attempt.of(Columns(block / column_scales(block), None), block.shape[1:])
+    return until_smooth(one_pass, first).block
 
 
-def until_smooth(one_pass: Callable[[Attempt], Attempt], columns: Columns) -> Columns:
-    first = Attempt.of(columns)
-    return repeat(lambda x: x.again & (x.passes < _MAX_PASSES), one_pass, first).columns
+def until_smooth(one_pass: Callable[[Attempt], Attempt], first: Attempt) -> Columns:
+    return repeat(lambda state: state.again, one_pass, first).columns
 
 
 def reorthogonalize(seed: Array, rows: Array, weighted: Weighted, state: Attempt) -> Attempt:
     """One pass, with one library call, on a block that has been projected off the `rows` once."""
-    columns = _stirred(state, seed, weighted)
-    length, width = columns.block.shape
+    (length, width), most = state.columns.block.shape, epsilon(state.overlaps.dtype) ** 0.5
+    columns = _stirred(state, state.overlaps > most, seed, weighted)
     columns = columns.times(_by_cholesky(columns, 4 * width + length**0.5)[0])
     outside = columns.block - from_rows(rows, along_rows(rows, columns.weighted))
-    columns, rough = _by_newton(Columns.of(outside, weighted))
-    return Attempt(columns, xp.full(width, rough), rough, state.passes + 1)
+    columns, overlaps = _by_newton(Columns.of(outside, weighted), most)
+    return state.followed_by(columns, overlaps, overlaps > most)
 
 
-def _stirred(state: Attempt, seed: Array, weighted: Weighted) -> Columns:
-    block, needed = state.columns.block, state.rough
+def _stirred(state: Attempt, needed: Array, seed: Array, weighted: Weighted) -> Columns:
+    block = state.columns.block
     if on_host() and not needed.any():
         return state.columns
     noise = random_block(fold(seed, state.passes), (len(block), block.shape[1]), block.dtype)
     return Columns.of(xp.where(needed, block + epsilon(block.dtype) / 8 * noise, block), weighted)
 
 
-def _is_rough(overlaps: Array, width: int) -> Array:
-    return overlaps > 0.125 / width
+def _is_rough(overlaps: Array) -> Array:
+    """For each column, whether it may depend on those before it."""
+    return overlaps > 0.125 / len(overlaps)
 
 
 def _by_cholesky(columns: Columns, margin: float) -> tuple[Array, Array, Array]:
-    """The factor of a pass, shifted by `margin` eps if some column is rough.
+    """The factor of a pass, with a shift of `margin` eps for each rough column.
 
     Also for each column, its squared cosines with those before it, summed, and its squared norm.
     """
     gram = columns.gram
-    eye = identity(len(gram), gram.dtype)
-    squares = gram.diagonal().real if on_host() else reduce_columns([gram.real * eye.real])[0]
-    unit = reciprocal(xp.sqrt(squares))
+    eye, squares = identity(len(gram), gram.dtype), strided_diagonal(gram)
+    unit = inverse_root(squares)
     gram = gram * unit * unit[:, None]
     # A pass over nearly orthogonal columns leaves them orthonormal to rounding.
     (overlaps,) = reduce_columns([triu(squared(gram - eye))])
-    gram += eye * _is_rough(largest(overlaps), len(gram)) * (margin * epsilon(gram.dtype))
+    gram += eye * _is_rough(overlaps)[None] * (margin * epsilon(gram.dtype))
     factor = _inverse_factor(gram)
     if columns.dual is not None:  # near the null space of B, the products cancel, and err by more
         is_indefinite = ~everywhere(xp.isfinite(factor))
@@ -147,18 +153,20 @@ def _by_cholesky(columns: Columns, margin: float) -> tuple[Array, Array, Array]:
     return unit[:, None] * factor, overlaps, squares
 
 
-def _by_newton(columns: Columns) -> tuple[Columns, Array]:
-    """A pass that takes the inverse factor by Newton's method, and whether that was too far off."""
+def _by_newton(columns: Columns, most: float) -> tuple[Columns, Array]:
+    """A pass that takes the inverse factor by Newton's method, and ‖Xᴴ X − I‖² before it.
+
+    It does nothing if that is above `most`.
+    """
     gram = columns.gram
     eye = identity(len(gram), gram.dtype)
     (squares,), eps = totals(squared(gram - eye)), epsilon(gram.dtype)
     if on_host() and squares <= len(gram) * (4 * eps) ** 2:  # the pass would only round again
-        return columns, xp.bool_(False)
+        return columns, squares
     upper = lower(len(gram)).T - eye / 2
     factor = eye - upper * (gram - eye)
     factor -= matmul(factor, upper * (inner(factor, matmul(gram, factor)) - eye))
-    rough = squares > eps**0.5
-    return columns.times(xp.where(rough, eye, factor)), rough
+    return columns.times(xp.where(squares > most, eye, factor)), squares
 
 
 def _inverse_factor(gram: Array) -> Array:
@@ -168,7 +176,7 @@ def _inverse_factor(gram: Array) -> Array:
     """
     width = len(gram)
     if width == 1:
-        return reciprocal(xp.sqrt(gram.real)).astype(gram.dtype)
+        return inverse_root(gram.real).astype(gram.dtype)
     if width > (8 if on_host() else 64):
         return inverse_cholesky(gram)
     eye = identity(width, gram.dtype)

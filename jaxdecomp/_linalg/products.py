@@ -78,7 +78,8 @@ def reduce_columns(
     dtype, shape = next((x.dtype for x in arrays if x.dtype.kind == "f"), float), arrays[0].shape
     arrays = [x.astype(dtype, copy=False) for x in arrays]
     is_large = arrays[0].size > _JOINT * len(arrays) and not joint
-    if len(shape) == 2 and (on_host() or is_large or shape[0] <= _WRITTEN_OUT):
+    is_short = shape[0] <= (_UNSPLIT if len(arrays) == 1 and shape[1] <= _UNSPLIT else _WRITTEN_OUT)
+    if len(shape) == 2 and (on_host() or is_large or is_short):
         plain = [column_sums] * len(sums) + [column_maxima] * len(maxima)
         return tuple(reduction(x) for reduction, x in zip(plain, arrays, strict=True))
     if len(arrays) == 1:  # XLA would take a lone array's for a plain one
@@ -99,6 +100,11 @@ def real_diagonal(a: Array) -> Array:
     if on_host():
         return a.diagonal().real
     return column_sums(xp.where(identity(len(a)), a.real, 0))
+
+
+def strided_diagonal(a: Array) -> Array:
+    """The same by a slice, which needs no kernel of its own but would gather a sharded matrix."""
+    return (a.diagonal() if on_host() else a.reshape(-1)[:: len(a) + 1]).real
 
 
 def _widened(x: Array, axis: int, terms: int, outputs: tuple[int, int]) -> Array:

@@ -54,6 +54,11 @@ def reciprocal(x: Array, where: ArrayLike | None = None) -> Array:
     return xp.where(where, 1 / (x if on_host() else xp.where(where, x, 1)), 0)
 
 
+def inverse_root(x: Array) -> Array:
+    """1 / √x, and 0 where x is below the normal range. It is not for derivatives."""
+    return xp.where(x < xp.finfo(x.dtype).tiny, 0, 1 / xp.sqrt(x))
+
+
 def root(x: Array) -> Array:
     """√x, with value and slope 0 where x ≤ 0. NaN stays NaN."""
     return xp.where(x <= 0, 0, xp.sqrt(xp.where(x <= 0, 1, x)))

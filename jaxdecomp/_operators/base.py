@@ -72,6 +72,10 @@ class Operator(abc.ABC):
         """The same map, laid out for many products; with its adjoint too, unless that is rare."""
         return self
 
+    def rough_matmul(self, block: Array) -> Array:
+        """A product whose rows have about the right sizes, and which needs no branch."""
+        return self.matmul(block)
+
     def settled(self, use: Callable[["Operator"], Array]) -> Array:
         """`use(self)`, with any branch of its products taken once, outside them all."""
         return use(self)
@@ -181,6 +185,9 @@ class Scaled(Operator):
     def settled(self, use: Callable[[Operator], Array]) -> Array:
         return self.base.settled(lambda base: use(Scaled(base, self.factor, self.flipped)))
 
+    def rough_matmul(self, block: Array) -> Array:
+        return self.matmul(block) if self.flipped else self.base.rough_matmul(block) * self.factor
+
     def recentred(self) -> "Scaled":
         return Scaled(self.base.recentred(), self.factor, self.flipped)
 
@@ -230,6 +237,10 @@ class HermitianPart(Operator):
         )
 
     rmatmul = matmul
+
+    def rough_matmul(self, block: Array) -> Array:
+        image = self.base.matmul(block)
+        return image if self.shift is None else image - self.shift * block
 
     def settled(self, use: Callable[[Operator], Array]) -> Array:
         averaged = HermitianPart(self.base, None, self.shift)

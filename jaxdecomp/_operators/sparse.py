@@ -13,6 +13,7 @@ from jax import Array, lax
 from jaxdecomp._backend import (
     batch_max,
     constant,
+    get_rows,
     loop,
     on_host,
     stored,
@@ -257,18 +258,19 @@ def _presummed(rows: Array, sums: Array) -> Array:
 
 
 def _product(layout: _Layout, block: Array) -> Array:
-    def add_tail(groups: Array | slice, total: Array) -> Array:
-        def sums() -> Array:  # stored, or its gathers do not fuse
-            data, columns = jax.tree.map(lambda x: x[groups], layout.tail)
-            return _chunk_sums(data, columns, block)
+    def add_tail(pick: Callable[[Array], Array], total: Array) -> Array:
+        # The sums are stored, or their gathers do not fuse.
+        sums = stored(lambda: _chunk_sums(*jax.tree.map(pick, layout.tail), block))
+        rows = pick(layout.tail_rows)
+        return _add_at(total, rows, _presummed(rows, sums))
 
-        rows = layout.tail_rows[groups]
-        return _add_at(total, rows, _presummed(rows, stored(sums)))
+    def add_group(index: Array, total: Array) -> Array:
+        return add_tail(lambda x: get_rows(x, index, 1)[0], total)
 
     head = _chunk_sums(*layout.head, block)
     if not on_cpu():
-        return add_tail(slice(None), head)
-    return loop(batch_max(layout.tail_steps), add_tail, head)
+        return add_tail(lambda x: x, head)
+    return loop(batch_max(layout.tail_steps), add_group, head)
 
 
 def _plain_tangent(along: Along, *_: Any) -> Array:

@@ -132,10 +132,11 @@ def validate_hermitian(
     matrix = operator.entries()
     found = _by_entries(matrix)
     matrix = matrix * (1 / found.scale)
-    found = found.refusing(_has_skew_entries(matrix), Status.NOT_HERMITIAN)
+    diagonal = real_diagonal(matrix)
+    found = found.refusing(_has_skew_entries(matrix, diagonal), Status.NOT_HERMITIAN)
     hermitian, shift = Dense(hermitian_part(matrix)), xp.zeros_like(found.scale)
     if shifts:
-        shift = _candidate_shift(real_diagonal(matrix))
+        shift = _candidate_shift(diagonal)
         shift = _if_dominant(shift, column_maxima(xp.abs(hermitian.shifted(shift).matrix)))
     return found, hermitian.shifted(shift), shift
 
@@ -176,7 +177,7 @@ def _hermitian_products(
 
     def is_refused() -> Array:
         if is_array:
-            return _has_skew_entries(view.entries(), joint=True)
+            return _has_skew_entries(view.entries(), diagonal)
         return _has_skew_products(operator, found.scale, diagonal, seed)
 
     found = found.refusing(when(skewed, is_refused, skewed), Status.NOT_HERMITIAN)
@@ -215,13 +216,15 @@ def _matters(entries: Array, row_diagonal: Array, column_diagonal: Array) -> Arr
     return xp.abs(entries) > _ROUNDED * epsilon(entries.dtype) * size
 
 
-def _has_skew_entries(matrix: Array, joint: bool = False) -> Array:
+def _has_skew_entries(matrix: Array, diagonal: Array) -> Array:
     """Whether the skew part is large, or most couplings are stored only once and some matter."""
-    diagonal, coupled = real_diagonal(matrix), (matrix != 0) & ~xp.eye(len(matrix), dtype=bool)
+    if on_host() and (matrix == adjoint(matrix)).all():
+        return xp.bool_(False)
+    coupled = (matrix != 0) & ~xp.eye(len(matrix), dtype=bool)
     lone = coupled & (matrix.T == 0)
     matters = lone & _matters(matrix, diagonal[:, None], diagonal)
     terms = squared(matrix - adjoint(matrix)), squared(matrix), coupled, lone, matters
-    skew, whole, couplings, lones, telling = totals(*reduce_columns(terms, joint=joint))
+    skew, whole, couplings, lones, telling = totals(*reduce_columns(terms, joint=True))
     return (skew > 4 * _MAX_SKEW**2 * whole) | ((telling > 0) & (2 * lones > couplings))
 
 

@@ -12,7 +12,7 @@ from jaxdecomp._backend import xp
 from jaxdecomp._failure import Info, enforce
 from jaxdecomp._jax.dispatch import dispatched
 from jaxdecomp._jax.transforms import beside, is_traced, over_batch
-from jaxdecomp._linalg.scaling import reciprocal, root
+from jaxdecomp._linalg.scaling import power_of_two, reciprocal, root
 from jaxdecomp._pca.data import Data, Summary, as_data, as_weights, bessel, summarize
 from jaxdecomp._pca.fit import (
     check_rows,
@@ -84,7 +84,10 @@ def _whiten(
 def _gain(softness: Array, floor: Array, s: Array) -> Array:
     # Rounding error arrives as zero, and has a slope only where eps is large enough.
     real = (s > floor) | (softness > floor)
-    return xp.where(real, s / xp.hypot(xp.where(real, s, 1), softness), 0)
+    # In these units the squares stay in range. `hypot` and its derivatives take many kernels.
+    unit = power_of_two(xp.maximum(s, softness))
+    s, softness = xp.where(real, s / unit, 1), softness / unit
+    return xp.where(real, s * (s * s + softness * softness) ** -0.5, 0)
 
 
 def _unweighted(summary: Summary, rows: Array) -> Array:

@@ -120,6 +120,10 @@ class Problem(abc.ABC):
     def images(self, vectors: Sides) -> Sides:
         """The products that `Ritz` holds."""
 
+    def rough_images(self, vectors: Sides) -> Sides:
+        """The same, where only their sizes matter."""
+        return self.images(vectors)
+
     def weighted(self, block: Array) -> Array:
         """B block, for the B in which the vectors V are orthonormal."""
         return block
@@ -250,7 +254,7 @@ class Problem(abc.ABC):
                 size, xp.abs(mixture_error(images)) / (FLOOR * self.flat_rounding().eps)
             )
 
-        return tuple(map(sizes, self.images(tuple(map(probes, factors, self.lengths)))))
+        return tuple(map(sizes, self.rough_images(tuple(map(probes, factors, self.lengths)))))
 
     # Beyond the kept pairs.
 

@@ -104,6 +104,9 @@ class Hermitian(Problem):
     def images(self, vectors: Sides) -> Sides:
         return (self.operator.matmul(vectors[0]),)
 
+    def rough_images(self, vectors: Sides) -> Sides:
+        return (self.operator.rough_matmul(vectors[0]),)
+
     def mass_entries(self) -> Array | None:
         return None
 

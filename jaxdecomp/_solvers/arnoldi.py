@@ -15,7 +15,13 @@ from jax import Array
 
 from jaxdecomp._backend import in_use, loop, repeat, set_rows, when, xp
 from jaxdecomp._linalg.general import invariant_basis, ranked_eig, untied
-from jaxdecomp._linalg.orthonormal import Columns, reorthogonalize, until_smooth, unweighted
+from jaxdecomp._linalg.orthonormal import (
+    Attempt,
+    Columns,
+    reorthogonalize,
+    until_smooth,
+    unweighted,
+)
 from jaxdecomp._linalg.products import (
     along_rows,
     column_squares,
@@ -77,7 +83,10 @@ class _State(NamedTuple):
 def _expanded(problem: General, seed: Array, krylov: _Krylov) -> _Krylov:
     basis, projected, remainder, coupling, filled, start, is_fresh, past = krylov
     one_pass = partial(reorthogonalize, seed, in_use(basis, filled), unweighted)
-    block, width = until_smooth(one_pass, Columns(remainder, None)).block, remainder.shape[1]
+    block, width = (
+        until_smooth(one_pass, Attempt.of(Columns(remainder, None))).block,
+        remainder.shape[1],
+    )
     basis, beta = set_rows(basis, filled, block.T), inner(block, remainder)
     image, grown = problem.operator.matmul(block), in_use(basis, filled + width)
     column = along_rows(grown, image)

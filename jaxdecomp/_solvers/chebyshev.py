@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from jax import Array
 
-from jaxdecomp._backend import batch_max, loop, repeat, select, xp
+from jaxdecomp._backend import batch_max, for_members, loop, repeat, select, xp
 from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._linalg.products import largest
 from jaxdecomp._operators.base import Operator
@@ -32,6 +32,12 @@ _MAX_RESTARTS = 48
 _RESTARTS = 1, 1, _MAX_RESTARTS
 
 
+def _arccosh(x: Array) -> Array:
+    """Zero up to 1. JAX's own compiles several kernels."""
+    excess = xp.maximum(x - 1, 0)
+    return xp.log1p(excess + xp.sqrt(excess * (excess + 2)))
+
+
 class Filter(NamedTuple):
     centre: Array
     radius: Array  # negative if the low end is wanted
@@ -44,7 +50,7 @@ class Filter(NamedTuple):
         near, far = ends if problem.target.which == "largest" else ends[::-1]
         cut, far = found.values[problem.k + 1], far + _OVERSHOOT * (far - near)
         centre, radius = (cut + far) / 2, (cut - far) / 2
-        degree = xp.fmin(_GAIN / xp.arccosh(xp.maximum((near - centre) / radius, 1)), _MAX_DEGREE)
+        degree = xp.fmin(_GAIN / _arccosh((near - centre) / radius), _MAX_DEGREE)
         degree = -batch_max(-xp.where(needed, degree, _MAX_DEGREE).astype(xp.int32))
         return cls(centre, radius, xp.maximum((degree - 1) | 1, 1))
 
@@ -79,13 +85,17 @@ class Filter(NamedTuple):
 class _Filtered(Goal):
     filter: Filter
 
+    @property
+    def end(self) -> int:
+        return 1
+
     def unfiltered(self, values: Array) -> tuple[Array, Array]:
+        """Beyond either end, by T_d(cosh t) = cosh d t."""
         centre, radius, degree = self.filter
         sizes, degree = xp.abs(values), degree.astype(values.dtype)
-        beyond = (sizes > 1) & (degree > 1)  # at either end
-        plain = xp.sign(values) * xp.cosh(xp.arccosh(xp.maximum(sizes, 1)) / degree)
-        plain, gains = xp.where(beyond, plain, values), xp.where(beyond, sizes, 1)
-        return centre + radius * plain, gains / xp.abs(radius)
+        beyond, growth = (sizes > 1) & (degree > 1), xp.exp(_arccosh(sizes) / degree)
+        plain = xp.where(beyond, xp.sign(values) * (growth + 1 / growth) / 2, values)
+        return centre + radius * plain, xp.where(beyond, sizes, 1) / xp.abs(radius)
 
 
 class _State(NamedTuple):
@@ -123,7 +133,7 @@ def filtered_lanczos(problem: Problem, sizes: Sizes, max_restarts: Array) -> Est
             matvecs=old.matvecs + new.matvecs * state.filter.degree,
             restarts=old.restarts + new.restarts,
         )
-        found = select(is_open(old), new, old)
+        found = for_members(is_open(old), new, old)
         return _State(found, Filter.beyond(problem, found, is_open(found)), state.runs + 1)
 
     zero, none = xp.zeros_like(problem.shift), xp.int32(0)

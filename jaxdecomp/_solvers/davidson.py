@@ -11,18 +11,19 @@ work mounts up. The block holds all k pairs, so a random start misses no copy.
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax import Array
 
-from jaxdecomp._backend import for_columns, lazy_select, repeat, select, xp
+from jaxdecomp._backend import for_columns, for_members, lazy_select, repeat, select, xp
 from jaxdecomp._linalg.conjugate_residual import step_limit
 from jaxdecomp._linalg.orthonormal import orthonormalize
 from jaxdecomp._linalg.products import everywhere, largest, project_out
 from jaxdecomp._linalg.random import disjoint_block, fill_block, fold
 from jaxdecomp._problems.base import Problem
-from jaxdecomp._problems.records import Pairs, Ritz
+from jaxdecomp._problems.records import Deflated, Pairs, Ritz
 from jaxdecomp._rounding import FLOOR, MAX_FLOOR, Rounding, Sides
 from jaxdecomp._solvers.deflated import Search, search
 from jaxdecomp._solvers.verify import judged, probe_count, probing
@@ -64,9 +65,12 @@ class _Systems(NamedTuple):
     is_open: Array
     max_steps: Array
 
+    def deflated_by(self, problem: Problem, pairs: Pairs, shifts: Array, near: Array) -> Deflated:
+        return problem.deflated(pairs._replace(vectors=self.deflated), shifts, near)
+
     def solve(self, problem: Problem, pairs: Pairs) -> Search:
         def solve(shifts: Array, nearest: Array, rhs: Array, reductions: Array) -> Search:
-            system = problem.deflated(pairs._replace(vectors=self.deflated), shifts, nearest)
+            system = self.deflated_by(problem, pairs, shifts, nearest)
             return search(system, rhs, reductions, self.max_steps)
 
         rhs = xp.where(self.is_open, self.rhs, 0)
@@ -94,7 +98,7 @@ def davidson(
     """If its start or preconditioner `may_miss` a value, it searches for one at the end."""
     problem, k, seed = problem.prepared(), problem.k, problem.settings.seed(5)
     n, real, max_iter = problem.lengths[0], problem.shift.dtype, problem.settings.max_iter
-    columns = xp.arange(block, dtype=xp.int32)
+    columns: Any = np.arange(block, dtype=np.int32)
     is_wanted = columns < k
     grading = seen[0] if seen else problem.equilibrated(problem.flat_rounding(), problem.usable)
 
@@ -138,13 +142,12 @@ def davidson(
             probes = partial(_probing, problem, found, systems, stream)
             systems = lazy_select(is_probing, probes, systems)
         solved = systems.solve(problem, every)
-        damping = problem.deflated(every, shifts, columns).damping
+        damping = systems.deflated_by(problem, every, systems.shifts, systems.nearest).damping
         corrections = xp.where(systems.is_open, solved.vectors, damping**2 * ritz.residuals[0])
         matvecs = old.matvecs + len(problem.lengths) * (solved.matvecs + 2 * block)
         active = state.active & ~is_met & ~xp.isnan(ratio)
         if may_miss:
-            lacking = fill_block(xp.where(solved.flat, solved.vectors, 0), block, stream)
-            corrections = select(is_probing, lacking, corrections)
+            corrections = select(is_probing, xp.where(solved.flat, solved.vectors, 0), corrections)
             active |= is_probing & ~everywhere(~solved.flat)
             found = found._replace(converged=is_met & everywhere(solved.solved | ~systems.is_open))
 
@@ -156,7 +159,7 @@ def davidson(
         return _State(
             ritz,
             corrections,
-            best=select(state.active, found._replace(matvecs=matvecs), old),
+            best=for_members(state.active, found._replace(matvecs=matvecs), old),
             floor=xp.where(stalled, xp.minimum(2 * state.floor, MAX_FLOOR), state.floor),
             ratio=ratio,
             extra=extra,

@@ -12,13 +12,23 @@ safety code: the verifier measures its pairs, and a fallback takes over where th
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdecomp._backend import batch_max, get_rows, in_use, loop, repeat, select, set_rows, xp
+from jaxdecomp._backend import (
+    batch_max,
+    get_rows,
+    in_use,
+    lazy_select,
+    loop,
+    repeat,
+    select,
+    set_rows,
+    xp,
+)
 from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._linalg.full import partial_eigh
 from jaxdecomp._linalg.masks import identity, lower
@@ -44,6 +54,7 @@ from jaxdecomp._rounding import cluster_width
 from jaxdecomp._solvers.plan import Sizes
 
 Product = Callable[[Array], Array]
+Ends = tuple[Array, Array]  # the highest and the lowest value seen
 
 # The recurrence aims at this share of `tol`, and leaves the rest to rounding. A value a few `tol`
 # beyond the last hides if the start barely touches it, so blocks of one or two go on for longer.
@@ -76,13 +87,13 @@ class Krylov(NamedTuple):
 class _State(NamedTuple):
     krylov: Krylov
     values: Array  # Ritz values, the most wanted first
-    coefficients: Array  # of their vectors in the basis
-    extremes: Array  # the highest Ritz value so far, and minus the lowest
+    turn: Array | None  # see `Goal.leading`
+    highest: Array  # of all the Ritz values so far
+    lowest: Array
     ratio: Array  # the largest of a wanted pair's residual to what it may be
     matvecs: Array  # until that fell below 1
     # Common to the batch:
-    steps: Array  # blocks to add before the next test
-    total_steps: Array
+    steps: Array  # blocks to add before the next test; none once the run is over
     restarts: Array
 
 
@@ -103,6 +114,8 @@ class Goal:
 
     problem: Problem
 
+    turns: ClassVar[bool] = False  # whether `leading` gives a matrix
+
     @property
     def count(self) -> int:
         return self.problem.k
@@ -121,22 +134,27 @@ class Goal:
         """The problem's values, and the factor by which M has magnified their residuals."""
         return values, 1.0
 
+    @property
+    def end(self) -> int:
+        """+1 if the highest values of M are wanted, −1 if the lowest, and 0 to go by `priority`."""
+        return {"largest": 1, "smallest": -1}.get(self.problem.target.which, 0)
+
     def priority(self, values: Array) -> Array:
-        return self.problem.priority(values)
+        return self.problem.priority(self.unfiltered(values)[0])
 
     def leading(self, values: Array, last: Array, remainder: Columns) -> Array | None:
         """The wanted vectors as sums of the kept Ritz vectors, if they are not just the first."""
         return None
 
-    def allowed(self, values: Array, extremes: Array, restarts: Array, block: int) -> Array:
+    def allowed(self, values: Array, ends: Ends, restarts: Array, block: int) -> Array:
         """The residual for each of the first `count` of these values of M."""
-        problem, k = self.problem, self.count
-        plain, scales = self.unfiltered(values[:k])
+        problem, k, (highest, lowest) = self.problem, self.count, ends
+        plain, scales = (xp.broadcast_to(x, values.shape)[:k] for x in self.unfiltered(values))
         # Rounding can hold the estimates at about eps·‖M‖ / 4, so a long run settles for more.
-        noise = problem.flat_rounding().eps * xp.maximum(extremes[0], extremes[1])
+        noise = problem.flat_rounding().eps * xp.maximum(highest, -lowest)
         noise = noise * (xp.minimum(restarts + 1, 8).astype(noise.dtype) / 8)
         noise += xp.finfo(noise.dtype).tiny
-        tolerances = problem.tolerances(plain, extremes[0] + extremes[1])
+        tolerances = problem.tolerances(plain, highest - lowest)
         if block < k:  # under a loose `tol`, distinct values must not pass for a block of copies
             priority = problem.priority(plain)
             spreads = priority[: k + 1 - block] - priority[block - 1 :]
@@ -172,7 +190,7 @@ def expand(
     basis, projected, remainder, filled, retry = krylov
     one_pass = partial(reorthogonalize, seed, in_use(basis, filled), weighted)
     if retry is None:
-        new, added = until_smooth(one_pass, remainder), xp.bool_(True)
+        new, added = until_smooth(one_pass, Attempt.of(remainder)), xp.bool_(True)
     else:  # the host would wait at a test, so a rough block adds nothing, and is taken again
         retry = one_pass(retry._replace(columns=select(retry.again, retry.columns, remainder)))
         retry = retry._replace(again=batch_max(retry.again & usable))
@@ -208,88 +226,91 @@ def krylov_space(problem: Problem, block: int, size: int) -> Krylov:
     return loop(steps, lambda i, x: expand(product, fold(seed, i), x), first._replace(retry=None))
 
 
+def _ritz_pairs(goal: Goal, krylov: Krylov, keep: int) -> tuple[Array, Array, Ends]:
+    """The most wanted values of T, their vectors, and the ends of its whole spectrum."""
+    used, sign = xp.arange(len(krylov.basis)) < krylov.filled, goal.end or 1
+    values, vectors = partial_eigh(sign * krylov.hermitian, used)
+    values = sign * values
+    plain = goal.unfiltered(values)[0]
+    ends = reduce_columns(maxima=[xp.where(used, x, -xp.inf)[:, None] for x in (plain, -plain)])
+    best: Any = slice(keep)
+    if not goal.end:
+        best = xp.argsort(xp.where(used, -goal.priority(values), xp.inf), stable=True)[:keep]
+    return values[best], vectors[:, best], (ends[0][0], -ends[1][0])
+
+
+def _restarted(krylov: Krylov, values: Array, coefficients: Array) -> Krylov:
+    """With the Ritz vectors for a basis, so that T is diagonal."""
+    (size, keep), filled = coefficients.shape, krylov.filled
+    kept = from_rows(in_use(krylov.basis, filled), in_use(coefficients, filled))
+    basis = xp.concatenate([kept.T, xp.zeros((size - keep, len(kept)), kept.dtype)])
+    projected = identity(size, kept.dtype) * xp.pad(values, (0, size - keep))
+    return krylov._replace(basis=basis, projected=projected, filled=xp.int32(keep))
+
+
 def lanczos(
     goal: Goal, product: Product, sizes: Sizes, start: Array | None, max_restarts: Array
 ) -> Estimates:
     """The pairs that the `goal` wants, from the Hermitian map `product`."""
     (block, keep, size), problem, k = sizes, goal.problem, goal.count
-    n, real = problem.lengths[0], problem.shift.dtype
-    seed, eps = problem.settings.seed(4), problem.flat_rounding().eps
-
-    def restart(state: _State, krylov: Krylov) -> Krylov:
-        kept = from_rows(
-            in_use(krylov.basis, krylov.filled), in_use(state.coefficients, krylov.filled)
-        )
-        basis = xp.concatenate([kept.T, xp.zeros((size - keep, n), kept.dtype)])
-        projected = identity(size, kept.dtype) * xp.pad(state.values, (0, size - keep))
-        return krylov._replace(basis=basis, projected=projected, filled=xp.int32(keep))
-
-    def wanted(columns: Array, values: Array, last: Array, krylov: Krylov) -> Array:
-        turn = goal.leading(values, last, krylov.remainder)
-        return columns[:, :k] if turn is None else matmul(columns, turn)
+    n, real, seed = problem.lengths[0], problem.shift.dtype, problem.settings.seed(4)
 
     def cycle(state: _State) -> _State:
-        is_full = state.krylov.filled >= (size if on_cpu() else keep)
-        # A loop of no or one pass, since a branch would copy the basis.
-        krylov = loop(is_full.astype(xp.int32), lambda _, x: restart(state, x), state.krylov)
-        steps: Any = (size - keep) // block
-        steps = xp.minimum(state.steps, (size - krylov.filled) // block) if on_cpu() else steps
-
-        def step(index: Array, krylov: Krylov) -> Krylov:
-            stream = fold(seed, state.total_steps + index)
+        def step(_: Array, krylov: Krylov) -> Krylov:
+            stream = fold(seed, state.restarts * size + krylov.filled)
             return expand(product, stream, krylov, problem.usable, goal.weighted)
 
-        krylov = loop(steps, step, krylov)
-        used = xp.arange(size) < krylov.filled
-        own_values, vectors = partial_eigh(krylov.hermitian, used)
-        values = goal.unfiltered(own_values)[0]
-        ends = (xp.where(used, x, -xp.inf)[:, None] for x in (values, -values))
-        extremes = xp.maximum(state.extremes, xp.concatenate(reduce_columns(maxima=list(ends))))
-        best = xp.argsort(xp.where(used, -goal.priority(values), xp.inf), stable=True)[:keep]
-        own_values, coefficients = own_values[best], vectors[:, best]
-
+        # An accelerator's host would wait at each test, so every cycle there is a whole one.
+        steps: Any = state.steps if on_cpu() else (size - keep) // block
+        krylov = loop(steps, step, state.krylov)
+        values, coefficients, (highest, lowest) = _ritz_pairs(goal, krylov, keep)
+        ends = xp.maximum(highest, state.highest), xp.minimum(lowest, state.lowest)
         last = get_rows(coefficients, xp.maximum(krylov.filled - block, 0), block)
-        residuals = residual_norms(krylov.remainder, wanted(last, own_values, last, krylov))
-        ratio = largest(residuals / goal.allowed(own_values, extremes, state.restarts, block))
+        turn = goal.leading(values, last, krylov.remainder)
+        residuals = residual_norms(krylov.remainder, _turned(last, turn, k))
+        ratio = largest(residuals / goal.allowed(values, ends, state.restarts, block))
         ratio = xp.where(krylov.filled < keep, xp.inf, ratio)
-
         matvecs = state.matvecs + (problem.usable & (state.ratio > 1)) * xp.int32(block) * steps
-        total, restarts = state.total_steps + steps, state.restarts + is_full
+
+        is_full = krylov.filled >= (size if on_cpu() else keep)
+        # On an accelerator, a first cycle that adds too little must not go on for ever.
+        is_spent = state.restarts >= max_restarts + 4 * ~is_full
+        goes_on = batch_max(problem.usable & (ratio > 1) & ~is_spent)
+        restarts = state.restarts + (goes_on & (is_full | (not on_cpu())))
+        krylov = lazy_select(
+            is_full | ~goes_on, partial(_restarted, krylov, values, coefficients), krylov
+        )
         # A test takes about as long as a step for every so many vectors.
         least, most = (1, 1) if goal.has_costly_steps else (1 + size // (6 * block), size)
         steps = steps_needed(state.ratio, ratio, steps, least, most)
-        return _State(
-            krylov, own_values, coefficients, extremes, ratio, matvecs, steps, total, restarts
-        )
+        steps = goes_on * xp.minimum(steps, (size - krylov.filled) // block)
+        return _State(krylov, values, turn, *ends, ratio, matvecs, steps, restarts)
 
-    def unfinished(state: _State) -> Array:
-        has_room = state.krylov.filled < (size if on_cpu() else keep)
-        may_go_on = has_room | (state.restarts < max_restarts)
-        return problem.usable & (state.ratio > 1) & may_go_on & (state.total_steps <= max_steps)
-
-    max_steps = (xp.minimum(max_restarts, 2**20) + 4) * size
     start = xp.zeros((n, 0), problem.dtype) if start is None else start
     first = _State(
         Krylov.starting(Columns.of(fill_block(start, block, seed), goal.weighted), size),
         values=xp.zeros(keep, real),
-        coefficients=xp.zeros((size, keep), problem.dtype),
-        extremes=xp.full(2, -xp.inf, real),
-        ratio=1 / (problem.settings.tol + eps),
-        steps=xp.int32(keep // block + 2 * (start.shape[1] == 0)),
+        turn=xp.zeros((keep, k), problem.dtype) if goal.turns else None,
+        highest=xp.asarray(-xp.inf, real),
+        lowest=xp.asarray(xp.inf, real),
+        ratio=1 / (problem.settings.tol + problem.flat_rounding().eps),
         matvecs=xp.int32(0),
-        total_steps=xp.int32(0),
+        steps=batch_max(problem.usable) * xp.int32(keep // block + 2 * (start.shape[1] == 0)),
         restarts=xp.int32(1),
     )
-    end = repeat(unfinished, cycle, first)
-    basis, mix = end.krylov.basis, random_block(seed, (keep, block), problem.dtype)
-    last = get_rows(end.coefficients, xp.maximum(end.krylov.filled - block, 0), block)
+    end = repeat(lambda state: state.steps > 0, cycle, first)
+    kept = end.krylov.basis[:keep]
     return Estimates(
         goal.unfiltered(end.values)[0],
-        from_rows(basis, wanted(end.coefficients, end.values, last, end.krylov)),
-        end.extremes[0],
-        -end.extremes[1],
+        _turned(kept.T, end.turn, k),
+        end.highest,
+        end.lowest,
         end.ratio <= 1,
         end.matvecs,
         end.restarts,
-        from_rows(basis, matmul(end.coefficients, mix)),
+        from_rows(kept, random_block(seed, (keep, block), problem.dtype)),
     )
+
+
+def _turned(columns: Array, turn: Array | None, k: int) -> Array:
+    return columns[:, :k] if turn is None else matmul(columns, turn)

@@ -1,6 +1,7 @@
 """What one run of Lanczos on C = (A − σB)⁻¹ B must find, in terms of its values θ = 1 / (λ − σ)."""
 
 import dataclasses
+from typing import ClassVar
 
 from jax import Array
 
@@ -23,7 +24,7 @@ from jaxdecomp._rounding import (
     OVERLOOKED,
     cluster_width,
 )
-from jaxdecomp._solvers.lanczos import Goal
+from jaxdecomp._solvers.lanczos import Ends, Goal
 
 # A run leaves to the next the values below this power of eps times its largest.
 SWAMPED = 0.4
@@ -41,6 +42,8 @@ class Nearest(Goal):
     floor: Array  # a residual on A that no solve can beat
     rounded: Array  # and one that rounding the input would cause
 
+    turns: ClassVar[bool] = True
+
     @property
     def count(self) -> int:
         return min(self.problem.k + 1, self.problem.lengths[0])
@@ -52,6 +55,10 @@ class Nearest(Goal):
     @property
     def has_costly_steps(self) -> bool:
         return on_host() and self.problem.lengths[0] > 100 * self.count
+
+    @property
+    def end(self) -> int:
+        return 0
 
     def priority(self, values: Array) -> Array:
         return xp.abs(values) * xp.where(
@@ -98,7 +105,7 @@ class Nearest(Goal):
         plain = xp.eye(len(values), self.count, dtype=last.dtype)
         return when(~everywhere(is_apart[: self.count]), least_residuals, plain)
 
-    def allowed(self, values: Array, extremes: Array, restarts: Array, block: int) -> Array:
+    def allowed(self, values: Array, ends: Ends, restarts: Array, block: int) -> Array:
         """The first value left out must be sure too, or a better one could hide at its end."""
         values, index, k = values[: self.count], xp.arange(self.count), self.problem.k
         order, distances = self.places(values)

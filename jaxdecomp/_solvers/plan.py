@@ -23,7 +23,7 @@ _MAX_DENSE_SVD = 1024
 # Up to this size, no iteration with a preconditioner or a B is as fast as a dense decomposition.
 _SMALL = 256
 # Matrices up to this size come in large batches, where double precision is several times as slow.
-_TINY = 32
+TINY = 32
 # The largest projected matrix whose eigenpairs leave a CPU's BLAS threads asleep. Once awake, they
 # spin against XLA's for about 0.1 s.
 QUIET_SIZE = 63
@@ -155,7 +155,7 @@ def choose(
     is_svd, is_array, is_auto = issubclass(kind, Singular), storage == "array", method == "auto"
     # Rounding can cost the smallest values all their digits, and centring those beside an outlier.
     double = which == "smallest" or (centred and is_array)
-    is_tiny = which == "smallest" and long <= _TINY
+    is_tiny = which == "smallest" and long <= TINY
     dense = Plan(fallback="dense" if is_tiny else None, double=double)
     at_hand = may_decompose(operator)
     block = None if oversample is None else k + oversample

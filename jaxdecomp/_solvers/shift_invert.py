@@ -14,6 +14,7 @@ from jax import Array
 from jaxdecomp._backend import (
     branch,
     for_columns,
+    for_members,
     in_use,
     lazy_select,
     on_host,
@@ -229,7 +230,7 @@ def pairs_near(plan: Plan, problem: Hermitian, rounding: Rounding, inverse: Inve
         has_gained = new.is_locked[xp.argmax(is_new)] & (xp.sum(new.is_locked) > xp.sum(~is_new))
         idle = xp.where(has_gained, 0, state.idle + 1)
         active = ~pairs.converged & (idle < _MAX_IDLE_RUNS) & (pairs.restarts < max_iter)
-        return select(
+        return for_members(
             state.active, _State(pairs, new.ritz, new.is_locked, run.is_whole, idle, active), state
         )
 

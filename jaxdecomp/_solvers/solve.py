@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import jax
 from jax import Array
 
-from jaxdecomp._backend import branch, when, xp
+from jaxdecomp._backend import branch, on_host, when, xp
 from jaxdecomp._jax.double import in_double
 from jaxdecomp._linalg.full import full_eigh
 from jaxdecomp._linalg.products import (
@@ -27,6 +27,7 @@ from jaxdecomp._solvers.chebyshev import filtered_lanczos
 from jaxdecomp._solvers.davidson import Seen, davidson
 from jaxdecomp._solvers.lanczos import Estimates, Goal, Offset, lanczos
 from jaxdecomp._solvers.plan import (
+    TINY,
     Plan,
     Route,
     davidson_block,
@@ -116,12 +117,17 @@ def _dense(problem: Problem, last_resort: bool) -> Pairs:
     every = values, errors, ritz.residual_norms, *ritz.vectors
     if problem.target.which == "smallest":
         every = tuple(x[..., ::-1] for x in every)
-    priority = problem.priority(*every[:2])
-    values, errors, residuals, *vectors = branch(
-        ~everywhere(xp.append(priority[1:] <= priority[:-1], True)),
-        lambda: tuple(x[..., problem.best_first(*every[:2])] for x in every),
-        lambda: every,
-    )
+
+    def in_order() -> tuple[Array, ...]:
+        order = problem.best_first(*every[:2])
+        return tuple(x[..., order] for x in every)
+
+    if on_host() or len(values) <= TINY:  # they mostly are in order, and there a sort would show
+        priority = problem.priority(*every[:2])
+        is_sorted = everywhere(xp.append(priority[1:] <= priority[:-1], True))
+        values, errors, residuals, *vectors = branch(~is_sorted, in_order, lambda: every)
+    else:
+        values, errors, residuals, *vectors = in_order()
     highest, lowest = (x[0] for x in reduce_columns(maxima=(values[:, None], -values[:, None])))
     next_value = values[k] if k < len(values) else xp.full_like(highest, xp.nan)
     kept, has_digits = small_end(problem, values[:k], errors[:k], 0.0, 0.0, next_value, False)
@@ -194,10 +200,11 @@ def _verified(problem: Problem, found: Estimates) -> Pairs:
     norm, sound = xp.maximum(found.highest, -found.lowest), xp.bool_(True)
     if is_svd:
         sound = found.values[k - 1] > _RESOLVED * problem.flat_rounding().eps * norm
-        found = found._replace(
-            values=root(found.values), highest=root(found.highest), lowest=root(found.lowest)
+        values = root(found.values)
+        found, norm = (
+            found._replace(values=values, highest=values[0], lowest=root(found.lowest)),
+            values[0],
         )
-        norm = found.highest
     ritz = problem.from_hermitian_form(found.values[:k], found.vectors).with_quotients()
     # The quotients differ from the estimates by rounding, which must not change their order.
     priority, index = problem.priority(ritz.values), xp.arange(k)

@@ -91,11 +91,15 @@ def _mirrored(f: Function, parity: int) -> Function:
     return lambda x: jnp.append(f(x[: len(x) // 2]), parity * f(-x[len(x) // 2 :]))
 
 
+def _with_jacobian(f: Function, x: Array) -> tuple[Array, Array]:
+    return stored(lambda: (f(x), jax.jacfwd(f)(x)))
+
+
 def _first_differences(
-    f: Function, x: Array, errors: Array, parity: int = 0
+    tangent_plane: tuple[Array, Array], x: Array, errors: Array, parity: int = 0
 ) -> tuple[Array, Array]:
     """f[xᵢ, xⱼ], and whether the two nearly meet. With a `parity`, it is f[xᵢ, −xⱼ] instead."""
-    eps, height, jacobian = epsilon(x.dtype), *stored(lambda: (f(x), jax.jacfwd(f)(x)))
+    eps, (height, jacobian) = epsilon(x.dtype), tangent_plane
     slope = column_sums(jnp.where(jnp.eye(len(x), dtype=bool), jacobian, 0))
     own = slope[:, None] - jacobian
     if parity:
@@ -120,10 +124,13 @@ def _first_differences(
     return value + vanishing(jnp.where(close & smooth, trapezoid, quotient)), close
 
 
-def _fixed_differences(f: Function, curve: Curve, parity: int = 0) -> Array:
-    return stored(
-        lambda: lax.stop_gradient(_first_differences(f, curve.points, curve.errors, parity)[0])
-    )
+def _fixed_differences(f: Function, curve: Curve, *parities: int) -> list[Array]:
+    def tables() -> list[Array]:
+        plane = _with_jacobian(f, curve.points)
+        found = [_first_differences(plane, curve.points, curve.errors, x)[0] for x in parities]
+        return lax.stop_gradient(found)
+
+    return stored(tables)
 
 
 def _linear_heights(f: Function, fixed: Array, x: Array) -> Array:
@@ -135,7 +142,7 @@ def _beyond_linear(f: Function, x: Array, errors: Array, e: Array) -> Array:
     """The terms of f(diag(x) + E) that vanish to first order."""
     fixed = lax.stop_gradient(x)
     curved = f(x) - f(fixed) - _linear_heights(f, fixed, x)
-    moving, close = _first_differences(f, x, errors)
+    moving, close = _first_differences(_with_jacobian(f, x), x, errors)
     first, x, eye = lax.stop_gradient(moving), fixed, jnp.eye(len(x), dtype=bool)
     inverse_gap = reciprocal(x[:, None] - x, ~close)
     slope, curvature, coupling, tied_coupling = lax.stop_gradient(_own_and_shared(f, x, close))
@@ -212,14 +219,14 @@ def hermitian_function(curve: Curve, core: Array) -> Array:
 
     f, offset = curve.tamed(), vanishing(core)
     x, e = _split(curve, offset)
-    first = _fixed_differences(f, curve)
+    (first,) = _fixed_differences(f, curve, 0)
     linear = first * e + _guard(e[0, 0])
     terms = vanishing(linear + second_order(beyond_linear, linear, curve, offset))
     return _on_diagonal(curve, f, x) + terms
 
 
 def _two_sided_linear(f: Function, curve: Curve, e: Array, parity: int) -> Array:
-    same, opposite = _fixed_differences(f, curve), _fixed_differences(f, curve, parity)
+    same, opposite = _fixed_differences(f, curve, 0, parity)
     return same * hermitian_part(e) + opposite * (e - adjoint(e)) / 2
 
 
