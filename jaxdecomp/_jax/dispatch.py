@@ -13,6 +13,7 @@ from jaxdecomp._backend import on_host, using_numpy
 from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._jax.program import is_program
 from jaxdecomp._jax.transforms import compiled, is_tracing
+from jaxdecomp._threads import threads_at_hand
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -40,7 +41,7 @@ def dispatched(function: Function) -> Function:
 
 def on_numpy(function: Callable[..., Any], *arrays: Any, **static: Any) -> Any:
     """`function` on the host, from and to NumPy arrays. What user code closes over stays put."""
-    with using_numpy(), jax.transfer_guard("allow"):
+    with using_numpy(), threads_at_hand(), jax.transfer_guard("allow"):
         given = jax.tree.map(
             lambda x: x if is_program(x) else np.asarray(x), arrays, is_leaf=is_program
         )

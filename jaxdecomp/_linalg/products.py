@@ -28,6 +28,8 @@ _JOINT = 2**15
 _UNSPLIT = 32
 # Up to this many entries, the host multiplies by a narrow block one column at a time.
 _CACHED = 2**22
+# OpenBLAS does not repack the factors of a product with up to this many terms in all.
+_UNPACKED = 10**6
 
 # From this size on, a CPU multiplies complex matrices faster as real ones.
 _SPLIT = 192
@@ -206,8 +208,18 @@ def column_lengths(a: Array, joint: bool = False) -> Array:
     return xp.sqrt(column_squares(a, joint))
 
 
+def _panels(rows: Array, width: int) -> list[slice]:
+    """On the host, cuts through a long basis, for its product with a narrow block."""
+    if not (on_host() and 1 < width <= 4 and rows.size * width > _UNPACKED and len(rows) < 256):
+        return []
+    length = _UNPACKED // (len(rows) * width)
+    return [np.s_[first : first + length] for first in range(0, rows.shape[1], length)]
+
+
 def along_rows(rows: Array, block: Array) -> Array:
     """Qᴴ block, for a basis Q that is stored as its transpose."""
+    if panels := _panels(rows, block.shape[1]):
+        return sum(rows[:, panel] @ block[panel].conj() for panel in panels).conj()  # type: ignore[union-attr]
     if on_host():
         return matmul(rows, block.conj()).conj()
     if not on_cpu():
@@ -220,6 +232,8 @@ def along_rows(rows: Array, block: Array) -> Array:
 
 def from_rows(rows: Array, weights: Array) -> Array:
     """Q weights. The barriers keep the product plain, the one form that a CPU is fast at."""
+    if panels := _panels(rows, weights.shape[1]):
+        return xp.hstack([weights.T @ rows[:, panel] for panel in panels]).T
     if on_host() and weights.shape[1] > 4:
         return (weights.T @ rows).T
     if on_host() or not on_cpu():

@@ -117,7 +117,7 @@ class Sparse(Operator):
 
     def prepared(self, adjoint: bool = True) -> Operator:
         if on_host():
-            return Compressed(self.compressed())
+            return Compressed(self.compressed(), threaded=True)
         # XLA drops the adjoint's layout, and its sort, where nothing uses it.
         fixed = constant(self)
         return _Packed(self, _pack(fixed), _pack(fixed.adjoint()) if adjoint else None)

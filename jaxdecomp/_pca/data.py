@@ -58,9 +58,13 @@ def as_data(x: Any) -> Data:
     return Data(operator, _narrowed_away(numbers, operator.dtype))
 
 
+def is_narrowed(given: np.dtype, working: np.dtype) -> bool:
+    return given.itemsize >= 4 and not np.can_cast(given, working)
+
+
 def _narrowed_away(numbers: Array | np.ndarray, dtype: np.dtype) -> Array | None:
     """Timestamps near 1e9 lose their last digits in float32, and those hold the variance."""
-    if numbers.size == 0 or np.can_cast(numbers.dtype, dtype) or numbers.dtype.itemsize < 4:
+    if numbers.size == 0 or not is_narrowed(numbers.dtype, dtype):
         return None
     if isinstance(numbers, Array):  # int32 or int64: split so that each part converts exactly
         coarse = numbers & ~xp.array(0xFFF, numbers.dtype)

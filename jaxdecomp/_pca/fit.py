@@ -4,7 +4,7 @@ import dataclasses
 import numbers
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -21,19 +21,22 @@ from jaxdecomp._api.options import (
 )
 from jaxdecomp._backend import constant, xp
 from jaxdecomp._failure import ConvergenceError, enforce, rescaled
-from jaxdecomp._jax.dispatch import dispatched
+from jaxdecomp._jax.dispatch import dispatched, on_numpy
+from jaxdecomp._jax.double import has_more_digits, with_bits
 from jaxdecomp._jax.transforms import beside, is_traced, over_batch
 from jaxdecomp._linalg.products import column_norms, inner, real_diagonal
 from jaxdecomp._linalg.scaling import power_of_two, reciprocal, root
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.centred import Centred
+from jaxdecomp._operators.convert import working_dtype
 from jaxdecomp._operators.dense import Dense
 from jaxdecomp._operators.validation import Validation
 from jaxdecomp._pca.axes import Axes, Recipe, Scaling, choose_scaling, pca_result, variance_outside
+from jaxdecomp._pca.covariance import MAX_COLUMNS, SUM_ERROR, is_tall_table
 from jaxdecomp._pca.data import Data, Summary, bessel, is_array_like, length, samples, summarize
 from jaxdecomp._pca.holes import holes_as_nan, refuse_holes
 from jaxdecomp._pca.missing import fit_with_holes
-from jaxdecomp._pca.moments import Moments
+from jaxdecomp._pca.moments import Moments, in_one_pass, narrowed
 from jaxdecomp._pca.names import Names, column_order, names_of
 from jaxdecomp._pca.result import PCAResult, first_components
 from jaxdecomp._pipeline import decompose, reads_entries
@@ -41,7 +44,7 @@ from jaxdecomp._problems.hermitian import Hermitian
 from jaxdecomp._problems.records import Settings, Target
 from jaxdecomp._problems.singular import Singular
 from jaxdecomp._rank import estimated_rank, fewest, host_maximum, least_rank
-from jaxdecomp._rounding import NULL_IN_DATA
+from jaxdecomp._rounding import NULL_IN_DATA, default_tol
 from jaxdecomp._solvers.plan import Plan, choose
 from jaxdecomp._status import first_fault
 from jaxdecomp._subspace.subspace import Subspace
@@ -105,18 +108,83 @@ def pca(
     if recipe.fills and is_share:
         raise ValueError('missing="fit" takes an integer k, since each k is a fit of its own')
     x = holes_as_nan(x) if is_table else x
-    source, operator = _source(x, weights)
-    count = check_k(None if is_share else k, operator.shape)
-    settings = make_settings(operator, tol, max_iter, key)
-    warm, is_moments = is_warm(init, max_iter, strict), isinstance(x, Moments)
-    has_holes = recipe.fills and (is_traced(x) or bool(np.isnan(jax.device_get(x)).any()))
+    options = {"method": method, "warm": is_warm(init, max_iter, strict)}
+    settings_for = partial(make_settings, tol=tol, max_iter=max_iter, key=key)
+    request = _Request(k, is_share, rows, names, recipe, options, settings_for, strict)
+    is_plain = weights is None and method == "auto" and not (options["warm"] or recipe.fills)
+    model = _from_covariance(x, request) if is_table and is_plain and recipe.center else None
+    model = _from_source(x, weights, request) if model is None else model
+    return dataclasses.replace(model, feature_names=names)
 
-    def plan_for(count: int) -> Plan:
+
+class _Request(NamedTuple):
+    k: Any
+    is_share: bool
+    rows: Any  # of `init`
+    names: Names
+    recipe: Recipe
+    options: dict[str, Any]  # of `choose`
+    settings_for: Callable[..., Settings]
+    strict: bool | Array
+
+    def most(self, operator: Operator) -> int:
+        return check_k(None if self.is_share else self.k, operator.shape)
+
+    def plan(self, operator: Operator, is_moments: bool, count: int) -> Plan:
         kind = Hermitian if is_moments else Singular
-        return choose(kind, operator, Target(count), method, warm=warm, centred=not is_moments)
+        return choose(kind, operator, Target(count), centred=not is_moments, **self.options)
+
+
+def _from_covariance(x: Any, request: _Request) -> PCAResult | None:
+    """The host's fast path where it would form a covariance anyway, unless that falls short."""
+    if not is_tall_table(x) or is_traced((request.rows, request.settings_for.keywords)):
+        return None
+    table, real = Dense(x), working_dtype(x.dtype)
+    most, settings = request.most(table), request.settings_for(table, dtype=real)
+    plan = request.plan(table, False, 1 if request.is_share else most)
+    is_formed = (plan.formed or plan.first == "gram") and x.shape[1] <= MAX_COLUMNS
+    if not (is_formed or plan.first == "dense") or (moments := in_one_pass(x)) is None:
+        return None
+    plan_for = partial(request.plan, Dense(moments._spread), True)
 
     def fit(count: int) -> PCAResult:
-        arguments = source, rows, settings
+        options = {"target": Target(count), "plan": plan_for(count), "recipe": request.recipe}
+        return _fit_in_double(moments, request.rows, settings, **options)
+
+    model = _fit_share(x, request.k, most, plan_for, fit, None) if request.is_share else fit(most)
+    return model if on_numpy(_is_resolved, moments, model, settings.tol) else None
+
+
+@dispatched
+def _fit_in_double(source: Moments, rows: Any, settings: Settings, **options: Any) -> PCAResult:
+    model = _fit_moments(source, rows, with_bits(settings, 64), **options)
+    return narrowed(model, settings.tol)
+
+
+def _is_resolved(moments: Moments, model: PCAResult, tol: Array) -> Array:
+    """Whether the covariance's rounding is below `tol` for each variance, and for what is left."""
+    (k, d), ratios = model.components.shape, model.explained_variance_ratio
+    shares = moments._spread.diagonal() * (length(moments._unit) / model.scale) ** 2
+    sizes: Any = 1.0
+    if has_more_digits(tol):  # an entry errs in proportion to the deviations of its two columns
+        sizes = (xp.abs(model.components) @ xp.sqrt(shares / shares.sum())) ** 2
+    least = SUM_ERROR / xp.minimum(tol, default_tol(tol.dtype))
+    rest = model.noise_variance * (d - k) / shares.sum()
+    return model.info.converged & (ratios >= least * sizes).all() & ((rest >= least) | (k == d))
+
+
+def _from_source(x: Any, weights: Any, request: _Request) -> PCAResult:
+    (source, operator), recipe, strict = _source(x, weights), request.recipe, request.strict
+    most, settings = request.most(operator), request.settings_for(operator)
+    is_moments = isinstance(x, Moments)
+    is_table, plan_for = (
+        not is_moments and is_array_like(x),
+        partial(request.plan, operator, is_moments),
+    )
+    has_holes = recipe.fills and (is_traced(x) or bool(np.isnan(jax.device_get(x)).any()))
+
+    def fit(count: int) -> PCAResult:
+        arguments = source, request.rows, settings
         options: dict[str, Any] = {"target": Target(count), "recipe": recipe}
         try:
             if has_holes:
@@ -125,15 +193,13 @@ def pca(
             return enforce(program(*arguments, plan=plan_for(count), **options), strict)
         except ValueError:
             if is_table and not is_traced(source):
-                refuse_holes(operator.entries(), source[1], names, recipe.fills)
+                refuse_holes(operator.entries(), source[1], request.names, recipe.fills)
             raise
 
-    if is_share:
-        estimate = partial(_estimated_count, source, settings, recipe=recipe) if is_table else None
-        model = _fit_share(source, float(k), count, plan_for, fit, estimate)  # type: ignore[arg-type]
-    else:
-        model = fit(count)
-    return dataclasses.replace(model, feature_names=names)
+    if not request.is_share:
+        return fit(most)
+    estimate = partial(_estimated_count, source, settings, recipe=recipe) if is_table else None
+    return _fit_share(source, request.k, most, plan_for, fit, estimate)
 
 
 def _start_and_names(init: Any, names: Names) -> tuple[Any, Names]:

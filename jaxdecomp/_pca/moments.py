@@ -9,16 +9,19 @@ from jax import Array
 
 from jaxdecomp._backend import constant, xp
 from jaxdecomp._failure import brief, refuse_bad_input
-from jaxdecomp._jax.dispatch import dispatched
+from jaxdecomp._jax.dispatch import dispatched, on_numpy
+from jaxdecomp._jax.double import with_bits
 from jaxdecomp._jax.pytree import pytree, static
-from jaxdecomp._jax.transforms import over_batch
-from jaxdecomp._linalg.scaling import power_of_two, reciprocal
-from jaxdecomp._operators.convert import as_numbers
+from jaxdecomp._jax.transforms import beside, over_batch
+from jaxdecomp._linalg.scaling import epsilon, power_of_two, reciprocal
+from jaxdecomp._operators.convert import as_numbers, working_dtype
+from jaxdecomp._pca.covariance import MAX_COLUMNS, covariance_of, is_tall_table
 from jaxdecomp._pca.data import (
     Data,
     bessel,
     concentrated,
     is_array_like,
+    is_narrowed,
     length,
     samples,
     share_and_spare,
@@ -97,6 +100,10 @@ def moments(x: Any, *, weights: Any = None) -> Moments:
     True
     """
     table = as_numbers(x) if is_array_like(x) else x
+    is_plain = weights is None and is_array_like(x) and is_tall_table(table)
+    if is_plain and table.shape[1] <= MAX_COLUMNS and (found := in_one_pass(table)) is not None:
+        found = _narrowed(found, beside(table, 0, working_dtype(table.dtype)))
+        return dataclasses.replace(found, feature_names=names_of(x))
     data, weights = samples(table, weights)
     operator = data.operator
     if operator.shape[0] == 0:
@@ -105,6 +112,32 @@ def moments(x: Any, *, weights: Any = None) -> Moments:
     else:
         found = refuse_bad_input(*_moments(data, weights))
     return dataclasses.replace(found, feature_names=names_of(x))
+
+
+def in_one_pass(table: Any) -> Moments | None:
+    """For a table that `is_tall_table`, NumPy arrays in double precision, if it is safe to."""
+    working = working_dtype(table.dtype)
+    eps = epsilon(working) ** (1 + is_narrowed(table.dtype, working))
+
+    def of(table: np.ndarray) -> Moments | None:
+        if (found := covariance_of(table)) is None:
+            return None
+        mean, low = split_sum(*found[:2])  # type: ignore[arg-type]
+        deviations, count = xp.sqrt(found.matrix.diagonal()), xp.float64(len(table))
+        unit = xp.where(deviations > 0, power_of_two(deviations), 0)
+        spread = found.matrix / length(unit) / length(unit)[:, None]
+        return Moments(count, mean, low, 1 / count, unit, spread, eps * xp.abs(mean))
+
+    return on_numpy(of, table)
+
+
+def narrowed(record: Any, like: Array) -> Any:
+    """Moments or a model in the dtype of `like`, with what that takes from the mean kept beside."""
+    low = record.mean - record.mean.astype(like.dtype) + record._mean_low
+    return with_bits(dataclasses.replace(record, _mean_low=low), 8 * like.dtype.itemsize)
+
+
+_narrowed = dispatched(narrowed)
 
 
 @dispatched

@@ -63,7 +63,7 @@ def lanczos_sizes(
     if block is not None:
         steps = 4
     elif filtered:
-        block, steps = 4 if k <= 4 else 8 if k <= 32 else 16, 8
+        block, steps = 4 if k <= (16 if on_host() else 4) else 8 if k <= 32 else 16, 8
     elif storage != "array" and (on_cpu() or storage == "function"):
         block, steps = (1, 12) if k == 1 else (2 if k <= 12 else 4 if k <= 24 else 8, 8)
     elif on_host() and k <= 2:  # narrow blocks are multiplied column by column there
