@@ -33,9 +33,9 @@ from jaxdecomp._linalg.products import (
     inner,
     largest,
     matmul,
+    real_diagonal,
     reduce_columns,
     running_count,
-    strided_diagonal,
 )
 from jaxdecomp._linalg.scaling import epsilon, reciprocal
 from jaxdecomp._linalg.svd import MAX_ROTATED, full_svd, suits_library
@@ -68,7 +68,12 @@ def direct_floor(length: int) -> float:
 
 
 def dense_eigh(
-    a: Array, b: Array | None, tol: Array, eps: Array | float, usable: Array | None
+    a: Array,
+    b: Array | None,
+    tol: Array,
+    eps: Array | float,
+    usable: Array | None,
+    whitener: Array | None = None,
 ) -> Decomposition:
     """A V = B V Λ, with Vᴴ B V = I, for Hermitian arrays whose entries were rounded to `eps`.
 
@@ -79,7 +84,7 @@ def dense_eigh(
     if b is None:
         values, vectors = full_eigh(a)
     else:
-        whitener = inverse_cholesky(b)
+        whitener = inverse_cholesky(b) if whitener is None else whitener
         values, vectors = full_eigh(inner(whitener, matmul(a, whitener)))
         vectors = matmul(whitener, vectors)
     norm = xp.maximum(xp.abs(values[0]), xp.abs(values[-1]))
@@ -94,10 +99,10 @@ def dense_eigh(
             bounds = xp.minimum(bounds, norm)
         else:
             spread = xp.maximum(inner(magnitudes, matmul(xp.abs(b), magnitudes)), 1)
-        values = strided_diagonal(projected) / strided_diagonal(overlap)
-        sizes = strided_diagonal(bounds) + finest
+        values = real_diagonal(projected) / real_diagonal(overlap)
+        sizes = real_diagonal(bounds) + finest
         if b is not None:
-            sizes += xp.abs(values) * strided_diagonal(spread)
+            sizes += xp.abs(values) * real_diagonal(spread)
         test = _Test(values, sizes, projected, bounds, overlap, spread)
 
         def redecomposed(basis: Array, active: Array, level: Array) -> Array:
@@ -150,8 +155,8 @@ def dense_svd(a: Array, tol: Array, eps: Array | float, usable: Array | None) ->
             lambda: xp.minimum(inner(xp.abs(u), matmul(xp.abs(a), xp.abs(v))), norm),
             lambda: xp.full(projected.shape, norm),
         )
-        values = strided_diagonal(xp.abs(projected)) / xp.sqrt(strided_diagonal(overlap))
-        sizes = strided_diagonal(bounds) + finest
+        values = real_diagonal(xp.abs(projected)) / xp.sqrt(real_diagonal(overlap))
+        sizes = real_diagonal(bounds) + finest
         # Both sides' couplings count, and that of V is their mean, weighted by the values.
         both, share = projected + adjoint(projected), values * reciprocal(values + values[:, None])
         coupling = projected * share.T + (adjoint(projected) - overlap * values) * share

@@ -9,12 +9,8 @@ from jax import Array
 
 from jaxdecomp._backend import xp
 from jaxdecomp._jax.rules import Along, unchanged, with_tangent
-from jaxdecomp._linalg.products import column_sums, matmul
+from jaxdecomp._linalg.products import diagonal, matmul
 from jaxdecomp._linalg.scaling import reciprocal
-
-
-def _diagonal(matrix: Array) -> Array:
-    return column_sums(xp.where(xp.eye(len(matrix), dtype=bool), matrix, 0))
 
 
 def _product(value: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
@@ -25,7 +21,7 @@ def _product(value: Callable[[Array, Array], Array]) -> Callable[[Array, Array],
     return lambda x, factor: ruled(factor, x)
 
 
-scaled = _product(lambda factor, x: x * _diagonal(factor))
+scaled = _product(lambda factor, x: x * diagonal(factor))
 turned = _product(lambda factor, x: x)  # for a factor that is the identity in value
 
 
@@ -36,4 +32,4 @@ def _inverse_tangent(along: Along, inverse: Array, *_: Array) -> Array:
 @with_tangent(_inverse_tangent)
 def inverted(matrix: Array, invertible: Array) -> Array:
     """The inverse, with zeros for the diagonal entries that are not `invertible`."""
-    return xp.diag(reciprocal(_diagonal(matrix), invertible))
+    return xp.diag(reciprocal(diagonal(matrix), invertible))

@@ -20,9 +20,9 @@ from jaxdecomp._linalg.products import (
     from_rows,
     inner,
     matmul,
+    real_diagonal,
     reduce_columns,
     squared,
-    strided_diagonal,
     totals,
 )
 from jaxdecomp._linalg.random import fold, random_block
@@ -140,7 +140,7 @@ def _by_cholesky(columns: Columns, margin: float) -> tuple[Array, Array, Array]:
     Also for each column, its squared cosines with those before it, summed, and its squared norm.
     """
     gram = columns.gram
-    eye, squares = identity(len(gram), gram.dtype), strided_diagonal(gram)
+    eye, squares = identity(len(gram), gram.dtype), real_diagonal(gram)
     unit = inverse_root(squares)
     gram = gram * unit * unit[:, None]
     # A pass over nearly orthogonal columns leaves them orthonormal to rounding.

@@ -97,16 +97,13 @@ def reduce_columns(
     return tuple(lax.reduce(arrays, starts, combine, (len(shape) - 2,)))
 
 
+def diagonal(a: Array) -> Array:
+    """By a slice, which fuses. `jnp.diagonal` gathers, and its gradient scatters."""
+    return a.diagonal() if on_host() else a.reshape(-1)[:: len(a) + 1]
+
+
 def real_diagonal(a: Array) -> Array:
-    """By a masked sum, which fuses. `jnp.diagonal` gathers, and its gradient scatters."""
-    if on_host():
-        return a.diagonal().real
-    return column_sums(xp.where(identity(len(a)), a.real, 0))
-
-
-def strided_diagonal(a: Array) -> Array:
-    """The same by a slice, which needs no kernel of its own but would gather a sharded matrix."""
-    return (a.diagonal() if on_host() else a.reshape(-1)[:: len(a) + 1]).real
+    return diagonal(a).real
 
 
 def _widened(x: Array, axis: int, terms: int, outputs: tuple[int, int]) -> Array:
@@ -276,6 +273,11 @@ def everywhere(condition: Array) -> Array:
     if on_host() or condition.size <= _UNSPLIT:
         return xp.all(condition)
     return largest(xp.where(condition, 0, xp.float32(1))) == 0
+
+
+def column_any(condition: Array) -> Array:
+    """Whether it holds somewhere in each column, by one kernel."""
+    return reduce_columns(maxima=[condition.astype(np.float32)], joint=True)[0] > 0
 
 
 def running_count(flags: Array) -> Array:

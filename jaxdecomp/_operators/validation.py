@@ -89,7 +89,8 @@ def _mixture(probes: Array) -> Any:
 def _by_entries(matrix: Array, matvecs: int = 0) -> Validation:
     sizes = xp.abs(matrix)
     # XLA's maximum over a large array can pass over a NaN.
-    size = largest(column_maxima(sizes if on_host() else xp.where(xp.isnan(sizes), xp.inf, sizes)))
+    sizes = sizes if on_host() else xp.where(xp.isnan(sizes), xp.inf, sizes)
+    size = largest(reduce_columns(maxima=[sizes])[0])
     return Validation.of(power_of_two(size), fault(~xp.isfinite(size), Status.NOT_FINITE), matvecs)
 
 

@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 from jaxdecomp._backend import constant, when, xp
 from jaxdecomp._failure import Info, rescaled
 from jaxdecomp._jax.vanishing import vanishing
-from jaxdecomp._linalg.products import adjoint, inner, matmul, real_diagonal, squared
+from jaxdecomp._linalg.products import adjoint, inner, largest, matmul, real_diagonal, squared
 from jaxdecomp._linalg.scaling import epsilon, power_of_two, reciprocal, root
 from jaxdecomp._pca.data import length, share_and_spare
 from jaxdecomp._pca.result import PCAResult
@@ -42,7 +42,7 @@ def choose_scaling(unit: Array, variance: Array, resolution: Array, standardize:
         factor, size = reciprocal(deviation), xp.ones((), unit.dtype)
         scale = xp.where(deviation > 0, deviation * unit, 1)
     else:
-        size = power_of_two(xp.max(unit))
+        size = power_of_two(largest(constant(unit)))
         factor, scale = length(unit) / size, xp.ones_like(unit)
     return Scaling(factor, scale, size, xp.sum(variance * factor * factor))
 

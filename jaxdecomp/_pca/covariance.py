@@ -1,7 +1,7 @@
 """The covariance of a table on the host, by one pass in double precision.
 
-It holds squares, which costs the small variances their digits. Enough are left for single precision,
-unless outliers or dependent columns spread the variances over about nine decades.
+It holds squares, which costs the small variances their digits. That leaves enough for single
+precision, unless outliers or dependent columns spread the variances over about nine decades.
 """
 
 from typing import Any, NamedTuple

@@ -15,7 +15,7 @@ from jaxdecomp._backend import (
     select,
     xp,
 )
-from jaxdecomp._linalg.products import squared
+from jaxdecomp._linalg.products import everywhere, squared
 from jaxdecomp._linalg.scaling import epsilon, power_of_two, reciprocal, root
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.centred import Centred, CentredDense, CentredImplicitly, Elementwise
@@ -233,7 +233,7 @@ def summarize(data: Data, weights: Array | None, center: bool) -> Summary:
         faint=None if weights is None else w < _FAINT,
         status=first_fault(
             weight_fault(given),
-            fault(~xp.all(xp.isfinite(spread) & xp.isfinite(variance)), Status.NOT_FINITE),
+            fault(~everywhere(xp.isfinite(spread) & xp.isfinite(variance)), Status.NOT_FINITE),
         ),
     )
 

@@ -85,8 +85,8 @@ def _gain(softness: Array, floor: Array, s: Array) -> Array:
     # Rounding error arrives as zero, and has a slope only where eps is large enough.
     real = (s > floor) | (softness > floor)
     # In these units the squares stay in range. `hypot` and its derivatives take many kernels.
-    unit = power_of_two(xp.maximum(s, softness))
-    s, softness = xp.where(real, s / unit, 1), softness / unit
+    factor = 1 / power_of_two(xp.maximum(s, softness))
+    s, softness = xp.where(real, s * factor, 1), softness * factor
     return xp.where(real, s * (s * s + softness * softness) ** -0.5, 0)
 
 

@@ -73,6 +73,10 @@ class Problem(abc.ABC):
     def prepared(self) -> Self:
         return dataclasses.replace(self, operator=self.operator.prepared())
 
+    def widened(self) -> Self:
+        """Once its arrays have more digits, without what was computed from them in fewer."""
+        return dataclasses.replace(self, operator=self.operator.recentred())
+
     def unprepared(self) -> Self:
         """With no layout that only JAX can multiply by. It must have no `shift`."""
         return self if on_host() else dataclasses.replace(self, operator=self.source)

@@ -107,13 +107,16 @@ class Hermitian(Problem):
     def rough_images(self, vectors: Sides) -> Sides:
         return (self.operator.rough_matmul(vectors[0]),)
 
-    def mass_entries(self) -> Array | None:
-        return None
+    def mass_entries(self) -> tuple[Array | None, Array | None]:
+        """B, and if it has been factored, W with Wᴴ B W = I."""
+        return None, None
 
     def decompose(self, refined: bool = True) -> tuple[Decomposition, Ritz]:
-        a, b = self.operator.entries().astype(self.dtype), self.mass_entries()
+        a, (b, whitener) = self.operator.entries().astype(self.dtype), self.mass_entries()
         tol = xp.minimum(self.settings.tol, self.flat_rounding().default_tol)
-        found = dense_eigh(a, b, tol, self.validation.eps, self.usable if refined else None)
+        found = dense_eigh(
+            a, b, tol, self.validation.eps, self.usable if refined else None, whitener
+        )
         (v,) = found.vectors
         ritz = Ritz(found.values, (v,), (matmul(a, v),), None if b is None else matmul(b, v))
         return found, ritz.with_quotients() if b is None else ritz

@@ -28,7 +28,7 @@ from jaxdecomp._linalg.products import (
     totals,
 )
 from jaxdecomp._linalg.random import random_block
-from jaxdecomp._linalg.scaling import epsilon, power_of_two, reciprocal
+from jaxdecomp._linalg.scaling import epsilon, inverse_root, power_of_two, reciprocal
 from jaxdecomp._operators.base import Operator
 from jaxdecomp._operators.compressed import Compressed
 from jaxdecomp._operators.congruent import congruent
@@ -158,8 +158,11 @@ class Pencil(Hermitian):
         assert self.whitener is not None
         return self.ritz(values, (matmul(self.whitener, vectors),))
 
-    def mass_entries(self) -> Array:
-        return self.mass.entries().astype(self.dtype)
+    def mass_entries(self) -> tuple[Array, Array | None]:
+        return self.mass.entries().astype(self.dtype), self.whitener
+
+    def widened(self) -> Self:
+        return dataclasses.replace(self, whitener=None)
 
     def sizes(self, rounding: Rounding, values: Array, vectors: Sides) -> Array:
         units, lengths = _normalised(vectors)
@@ -197,25 +200,25 @@ def _normalised(vectors: Sides) -> tuple[Sides, Array]:
     return (xp.abs(vectors[0]) * reciprocal(lengths),), lengths
 
 
-def _probes_and_norm(mass: Hermitian) -> tuple[Array, Array]:
-    probes = random_block(mass.settings.seed(7), (mass.lengths[0], 1), mass.operator.dtype)
+def _probes_and_norm(mass: Hermitian, count: int) -> tuple[Array, Array]:
+    probes = random_block(mass.settings.seed(7), (mass.lengths[0], count), mass.operator.dtype)
 
     def power_step(_: Array, block: Array) -> Array:
-        return mass.operator.matmul(block * reciprocal(column_lengths(block)))
+        return mass.operator.matmul(block * inverse_root(column_squares(block))[None])
 
-    return probes, largest(column_lengths(loop(4, power_step, probes)))
+    return probes, xp.sqrt(largest(column_squares(loop(4, power_step, probes))))
 
 
 def _examine_entries(mass: Hermitian) -> tuple[Array, Array | None, Array]:
     """‖B‖, the whitener, and whether B is positive definite by more than rounding error."""
-    norm, whitener = _probes_and_norm(mass)[1], inverse_cholesky(mass.operator.entries())
-    least = 1 / largest(column_lengths(whitener)) ** 2  # at least B's least eigenvalue
+    norm, whitener = _probes_and_norm(mass, 4)[1], inverse_cholesky(mass.operator.entries())
+    least = 1 / largest(column_squares(whitener))  # at least B's least eigenvalue
     return norm, whitener, least > FLOOR * mass.flat_rounding().eps * norm
 
 
 def _examine(mass: Hermitian) -> tuple[Array, Array | None, Array]:
     """The same from products: a random system has a solution only if B is definite."""
-    probes, norm = _probes_and_norm(mass)
+    probes, norm = _probes_and_norm(mass, 1)
     probes, tol = xp.where(mass.usable, probes, 0), OVERLOOKED**2 / len(probes) ** 0.5
     least = FLOOR * mass.flat_rounding().eps
 

@@ -15,7 +15,7 @@ from jaxdecomp._jax.vanishing import latent
 from jaxdecomp._linalg.dense import Decomposition, dense_svd
 from jaxdecomp._linalg.diagonal import inverted, scaled
 from jaxdecomp._linalg.orthonormal import orthonormalize
-from jaxdecomp._linalg.products import adjoint, inner, matmul, project_out
+from jaxdecomp._linalg.products import adjoint, column_any, inner, matmul, project_out
 from jaxdecomp._linalg.scaling import reciprocal
 from jaxdecomp._operators.base import Operator, Scaled
 from jaxdecomp._operators.validation import Validation, validate_general
@@ -223,7 +223,7 @@ class Singular(Problem):
         # norm answer keeps the part along (u, −v), which is the tied part of a second system.
         def one_system(wanted: Array, rhs: Array) -> tuple[Array, tuple[Array, Array]]:
             solution, tied_part = solver(self, pairs, xp.where(wanted, rhs, 0))
-            return xp.any(tied_part != 0, axis=0), (solution, tied_part)
+            return column_any(tied_part != 0), (solution, tied_part)
 
         systems = xp.stack([c + returned, c - returned])
         found: Any = lax.scan(one_system, xp.ones(len(inverse), bool), systems)

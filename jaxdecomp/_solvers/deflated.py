@@ -16,7 +16,14 @@ from jaxdecomp._backend import branch, repeat, when, xp
 from jaxdecomp._jax.double import in_double
 from jaxdecomp._linalg.conjugate_residual import conjugate_residual
 from jaxdecomp._linalg.orthonormal import Weighted, unweighted
-from jaxdecomp._linalg.products import everywhere, inner, matmul, project_out
+from jaxdecomp._linalg.products import (
+    column_any,
+    everywhere,
+    inner,
+    matmul,
+    project_out,
+    reduce_columns,
+)
 from jaxdecomp._linalg.scaling import epsilon, reciprocal
 from jaxdecomp._problems.base import Problem
 from jaxdecomp._problems.records import Deflated, Pairs
@@ -86,8 +93,9 @@ def solve_deflated(
         values, vectors = in_double(_spectrum, problem)
         solution, tied_part = from_spectrum(values, vectors, widths)
         # A kept value is tied with itself, but the right-hand side has no part along it.
-        ties = [xp.sum(xp.abs(system.at(x[:, None])) <= widths, 0) for x in (values, pairs.values)]
-        return solution, xp.where(ties[0] > ties[1], tied_part, 0)
+        ties = (xp.abs(system.at(x[:, None])) <= widths for x in (values, pairs.values))
+        every, own = (reduce_columns([x.astype(widths.dtype)])[0] for x in ties)
+        return solution, xp.where(every > own, tied_part, 0)
 
     if may_decompose:
         ran_out = everywhere(xp.isfinite(rhs)) & ~everywhere(xp.isfinite(found[0]))
@@ -97,7 +105,7 @@ def solve_deflated(
 
 
 def _spectrum(problem: Problem) -> tuple[Array, Array]:
-    found = problem.decompose(refined=False)[0]
+    found = problem.widened().decompose(refined=False)[0]
     return found.values, found.vectors[0]
 
 
@@ -133,5 +141,5 @@ def least_norm(
         return stage + 1, target, solution, null_part, tied
 
     zero = xp.zeros_like(rhs)
-    start = (xp.int32(0), rhs, zero, zero, xp.any(rhs != 0, axis=0))
+    start = (xp.int32(0), rhs, zero, zero, column_any(rhs != 0))
     return repeat(lambda state: (state[0] < 3) & xp.any(state[-1]), run, start)[2:4]

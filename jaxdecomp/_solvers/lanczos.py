@@ -54,7 +54,7 @@ from jaxdecomp._rounding import cluster_width
 from jaxdecomp._solvers.plan import Sizes
 
 Product = Callable[[Array], Array]
-Ends = tuple[Array, Array]  # the highest and the lowest value seen
+Ends = tuple[Array, Array]  # the highest value seen, and minus the lowest
 
 # The recurrence aims at this share of `tol`, and leaves the rest to rounding. A value a few `tol`
 # beyond the last hides if the start barely touches it, so blocks of one or two go on for longer.
@@ -88,8 +88,7 @@ class _State(NamedTuple):
     krylov: Krylov
     values: Array  # Ritz values, the most wanted first
     turn: Array | None  # see `Goal.leading`
-    highest: Array  # of all the Ritz values so far
-    lowest: Array
+    ends: Ends
     ratio: Array  # the largest of a wanted pair's residual to what it may be
     matvecs: Array  # until that fell below 1
     # Common to the batch:
@@ -148,13 +147,13 @@ class Goal:
 
     def allowed(self, values: Array, ends: Ends, restarts: Array, block: int) -> Array:
         """The residual for each of the first `count` of these values of M."""
-        problem, k, (highest, lowest) = self.problem, self.count, ends
+        problem, k = self.problem, self.count
         plain, scales = (xp.broadcast_to(x, values.shape)[:k] for x in self.unfiltered(values))
         # Rounding can hold the estimates at about eps·‖M‖ / 4, so a long run settles for more.
-        noise = problem.flat_rounding().eps * xp.maximum(highest, -lowest)
+        noise = problem.flat_rounding().eps * xp.maximum(*ends)
         noise = noise * (xp.minimum(restarts + 1, 8).astype(noise.dtype) / 8)
         noise += xp.finfo(noise.dtype).tiny
-        tolerances = problem.tolerances(plain, highest - lowest)
+        tolerances = problem.tolerances(plain, ends[0] + ends[1])
         if block < k:  # under a loose `tol`, distinct values must not pass for a block of copies
             priority = problem.priority(plain)
             spreads = priority[: k + 1 - block] - priority[block - 1 :]
@@ -226,17 +225,18 @@ def krylov_space(problem: Problem, block: int, size: int) -> Krylov:
     return loop(steps, lambda i, x: expand(product, fold(seed, i), x), first._replace(retry=None))
 
 
-def _ritz_pairs(goal: Goal, krylov: Krylov, keep: int) -> tuple[Array, Array, Ends]:
-    """The most wanted values of T, their vectors, and the ends of its whole spectrum."""
+def _ritz_pairs(goal: Goal, krylov: Krylov, keep: int, seen: Ends) -> tuple[Array, Array, Ends]:
+    """The most wanted values of T, their vectors, and the ends `seen`, with its own."""
     used, sign = xp.arange(len(krylov.basis)) < krylov.filled, goal.end or 1
     values, vectors = partial_eigh(sign * krylov.hermitian, used)
     values = sign * values
     plain = goal.unfiltered(values)[0]
-    ends = reduce_columns(maxima=[xp.where(used, x, -xp.inf)[:, None] for x in (plain, -plain)])
+    both = zip((plain, -plain), seen, strict=True)
+    ends = reduce_columns(maxima=[xp.where(used & ~(x < old), x, old)[:, None] for x, old in both])
     best: Any = slice(keep)
     if not goal.end:
         best = xp.argsort(xp.where(used, -goal.priority(values), xp.inf), stable=True)[:keep]
-    return values[best], vectors[:, best], (ends[0][0], -ends[1][0])
+    return values[best], vectors[:, best], (ends[0][0], ends[1][0])
 
 
 def _restarted(krylov: Krylov, values: Array, coefficients: Array) -> Krylov:
@@ -263,8 +263,7 @@ def lanczos(
         # An accelerator's host would wait at each test, so every cycle there is a whole one.
         steps: Any = state.steps if on_cpu() else (size - keep) // block
         krylov = loop(steps, step, state.krylov)
-        values, coefficients, (highest, lowest) = _ritz_pairs(goal, krylov, keep)
-        ends = xp.maximum(highest, state.highest), xp.minimum(lowest, state.lowest)
+        values, coefficients, ends = _ritz_pairs(goal, krylov, keep, state.ends)
         last = get_rows(coefficients, xp.maximum(krylov.filled - block, 0), block)
         turn = goal.leading(values, last, krylov.remainder)
         residuals = residual_norms(krylov.remainder, _turned(last, turn, k))
@@ -284,15 +283,14 @@ def lanczos(
         least, most = (1, 1) if goal.has_costly_steps else (1 + size // (6 * block), size)
         steps = steps_needed(state.ratio, ratio, steps, least, most)
         steps = goes_on * xp.minimum(steps, (size - krylov.filled) // block)
-        return _State(krylov, values, turn, *ends, ratio, matvecs, steps, restarts)
+        return _State(krylov, values, turn, ends, ratio, matvecs, steps, restarts)
 
     start = xp.zeros((n, 0), problem.dtype) if start is None else start
     first = _State(
         Krylov.starting(Columns.of(fill_block(start, block, seed), goal.weighted), size),
         values=xp.zeros(keep, real),
         turn=xp.zeros((keep, k), problem.dtype) if goal.turns else None,
-        highest=xp.asarray(-xp.inf, real),
-        lowest=xp.asarray(xp.inf, real),
+        ends=(xp.asarray(-xp.inf, real), xp.asarray(-xp.inf, real)),
         ratio=1 / (problem.settings.tol + problem.flat_rounding().eps),
         matvecs=xp.int32(0),
         steps=batch_max(problem.usable) * xp.int32(keep // block + 2 * (start.shape[1] == 0)),
@@ -303,8 +301,8 @@ def lanczos(
     return Estimates(
         goal.unfiltered(end.values)[0],
         _turned(kept.T, end.turn, k),
-        end.highest,
-        end.lowest,
+        end.ends[0],
+        -end.ends[1],
         end.ratio <= 1,
         end.matvecs,
         end.restarts,

@@ -88,8 +88,7 @@ def _careful(
 ) -> Pairs:
     def run(point: tuple[Problem, Seen | None]) -> Pairs:
         problem, seen = point
-        if plan.double:
-            problem = dataclasses.replace(problem, operator=problem.operator.recentred())
+        problem = problem.widened() if plan.double else problem
         if route == "dense":
             return _dense(problem, last_resort=True)
         preconditioned = getattr(problem, "preconditioner", None) is not None

@@ -23,8 +23,8 @@ from jaxdecomp._jax.vanishing import second_order, vanishing
 from jaxdecomp._linalg.diagonal import scaled
 from jaxdecomp._linalg.products import (
     adjoint,
-    column_maxima,
     column_sums,
+    diagonal,
     hermitian_part,
     largest,
     matmul,
@@ -100,7 +100,7 @@ def _first_differences(
 ) -> tuple[Array, Array]:
     """f[xᵢ, xⱼ], and whether the two nearly meet. With a `parity`, it is f[xᵢ, −xⱼ] instead."""
     eps, (height, jacobian) = epsilon(x.dtype), tangent_plane
-    slope = column_sums(jnp.where(jnp.eye(len(x), dtype=bool), jacobian, 0))
+    slope = diagonal(jacobian)
     own = slope[:, None] - jacobian
     if parity:
         own = jnp.where(jnp.eye(len(x), dtype=bool), slope, own)
@@ -113,11 +113,13 @@ def _first_differences(
     # That needs no length scale for f, and it leaves a kink between two values to the quotient.
     size = jnp.abs(height) + jnp.abs(slope * x)
     steady = jnp.abs(own - other) <= 0.01 * jnp.abs(trapezoid)
-    error = 4 * eps * jnp.where(steady, 2 * column_maxima(size), size[:, None] + size)
+    error = 4 * eps * jnp.where(steady, 2 * largest(constant(size)), size[:, None] + size)
     smooth = jnp.abs(rise - trapezoid * gap) <= error
     # A jump between values that differ by rounding alone is a tie across a cut: no derivative.
     unresolved = jnp.abs(gap) <= CROWDED * jnp.maximum(errors, errors[:, None])
-    jump = unresolved & (jnp.abs(rise) > 2 * jnp.abs(gap) * column_maxima(jnp.abs(slope)) + error)
+    jump = unresolved & (
+        jnp.abs(rise) > 2 * jnp.abs(gap) * largest(constant(jnp.abs(slope))) + error
+    )
     close = jump | (gap == 0) | (smooth & (jnp.abs(gap) <= eps ** (1 / 3)))
     quotient = rise * reciprocal(gap, ~close)
     value = lax.stop_gradient(jnp.where(smooth, trapezoid, quotient))
@@ -158,8 +160,8 @@ def _beyond_linear(f: Function, x: Array, errors: Array, e: Array) -> Array:
     shifts = jnp.sum(squares * inverse_gap, axis=1)
     tied_squares = jnp.sum(jnp.where(close, squares, 0), axis=1)
     shared = jnp.sum(coupling * shifts + tied_coupling * tied_squares / 2, axis=1)
-    diagonal = jnp.where(eye, shared + curved, 0)
-    return (moving - first) * e + jnp.where(close, near, distant) + diagonal
+    own = jnp.where(eye, shared + curved, 0)
+    return (moving - first) * e + jnp.where(close, near, distant) + own
 
 
 def _own_and_shared(f: Function, x: Array, close: Array) -> tuple[Array, ...]:
