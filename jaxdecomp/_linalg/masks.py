@@ -21,7 +21,7 @@ def _constant(maker: Callable[..., Any], n: int, dtype: DTypeLike) -> Any:
 
 
 def identity(n: int, dtype: DTypeLike = bool) -> Array:
-    return _constant(np.eye, n, dtype) if n <= _MAX_CONSTANT else xp.eye(n, dtype=dtype)
+    return _constant(np.eye, n, np.dtype(dtype)) if n <= _MAX_CONSTANT else xp.eye(n, dtype=dtype)
 
 
 def lower(n: int) -> Array:

@@ -238,9 +238,9 @@ def _slots(x: Slots) -> tuple[Array, ...]:
     return x if isinstance(x, tuple) else tuple(x[..., j] for j in range(x.shape[-1]))
 
 
-def _chunk_sums(data: Slots, columns: Slots, block: Array) -> Array:
+def _chunk_sums(chunks: tuple[Slots, Slots], block: Array) -> Array:
     # Unrolled, the gathers fuse into one loop. A sum over an axis would store them all first.
-    pairs = zip(_slots(data), _slots(columns), strict=True)
+    pairs = zip(_slots(chunks[0]), _slots(chunks[1]), strict=True)
     terms = [entry[..., None] * _take(block, column) for entry, column in pairs]
     return sum(terms[1:], terms[0])
 
@@ -260,14 +260,14 @@ def _presummed(rows: Array, sums: Array) -> Array:
 def _product(layout: _Layout, block: Array) -> Array:
     def add_tail(pick: Callable[[Array], Array], total: Array) -> Array:
         # The sums are stored, or their gathers do not fuse.
-        sums = stored(lambda: _chunk_sums(*jax.tree.map(pick, layout.tail), block))
+        sums = stored(lambda: _chunk_sums(jax.tree.map(pick, layout.tail), block))
         rows = pick(layout.tail_rows)
         return _add_at(total, rows, _presummed(rows, sums))
 
     def add_group(index: Array, total: Array) -> Array:
         return add_tail(lambda x: get_rows(x, index, 1)[0], total)
 
-    head = _chunk_sums(*layout.head, block)
+    head = _chunk_sums(layout.head, block)
     if not on_cpu():
         return add_tail(lambda x: x, head)
     return loop(batch_max(layout.tail_steps), add_group, head)

@@ -1,6 +1,5 @@
 """From principal axes, however they were found, to a result in the units of the data."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -9,9 +8,20 @@ from jax.tree_util import Partial
 
 from jaxdecomp._backend import constant, when, xp
 from jaxdecomp._failure import Info, rescaled
+from jaxdecomp._jax.double import in_double
 from jaxdecomp._jax.vanishing import vanishing
-from jaxdecomp._linalg.products import adjoint, inner, largest, matmul, real_diagonal, squared
+from jaxdecomp._linalg.products import (
+    adjoint,
+    column_norms,
+    inner,
+    largest,
+    matmul,
+    project_out,
+    real_diagonal,
+    squared,
+)
 from jaxdecomp._linalg.scaling import epsilon, power_of_two, reciprocal, root
+from jaxdecomp._operators.base import Operator
 from jaxdecomp._pca.data import length, share_and_spare
 from jaxdecomp._pca.result import PCAResult
 from jaxdecomp._rounding import CANCELLED, CONSTANT, MAX_FLOOR, NULL
@@ -45,6 +55,12 @@ def choose_scaling(unit: Array, variance: Array, resolution: Array, standardize:
         size = power_of_two(largest(constant(unit)))
         factor, scale = length(unit) / size, xp.ones_like(unit)
     return Scaling(factor, scale, size, xp.sum(variance * factor * factor))
+
+
+def data_noise(resolution: Array, scaling: Scaling, vectors: Array) -> Array:
+    """The deviation along each vector that rounding the data itself could cause."""
+    per_column = constant(resolution / scaling.scale / scaling.size)
+    return column_norms(xp.abs(constant(vectors)) * per_column[:, None])
 
 
 class Axes(NamedTuple):
@@ -105,12 +121,12 @@ def pca_result(
 
 
 def variance_outside(
-    variances: Array, basis: Array, core: Array, entries: Callable[[], Array] | None = None
+    variances: Array, basis: Array, core: Array, data: tuple[Operator, Array] | None = None
 ) -> Array:
     """What the axes leave of the columns' `variances`. The `core` is the covariance in them.
 
     Column by column, so that one in large units does not drown the others. Where the difference
-    cancels even so, it is measured on the `entries` of the deviations, if there are any.
+    cancels even so, it is measured on the `data`: the deviations, and their left vectors.
     """
     live = xp.sum(variances) - xp.sum(real_diagonal(core))
     if basis.shape[0] == basis.shape[1]:
@@ -119,13 +135,14 @@ def variance_outside(
     left = variances - xp.sum(squared(basis) * real_diagonal(core), axis=1)
     rest = xp.sum(xp.where(left > MAX_FLOOR * eps * variances, left, 0))
 
-    def measured() -> Array:
-        assert entries is not None
-        rows = entries()
-        for _ in range(2):
-            rows = rows - matmul(matmul(rows, basis), adjoint(basis))
-        return xp.sum(squared(rows))
-
-    if entries is not None:
+    if data is not None:
+        measured = partial(in_double, _squares_outside, (*constant(data), basis))
         rest = when(rest < CANCELLED * eps * xp.sum(variances), measured, rest)
     return rest + vanishing(live)
+
+
+def _squares_outside(point: tuple[Operator, Array, Array]) -> Array:
+    """On both sides. On one alone, the rounding of a basis would leave part of an outlier."""
+    deviations, left, right = point
+    rows = project_out(left, deviations.recentred().entries())
+    return xp.sum(squared(rows - matmul(matmul(rows, right), adjoint(right))))
