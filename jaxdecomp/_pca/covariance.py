@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdecomp._jax.dispatch import suits_host
+from jaxdecomp._jax import dispatch
 from jaxdecomp._linalg.scaling import epsilon
 from jaxdecomp._operators.dense import CACHED_ENTRIES
 from jaxdecomp._threads import MAX_PARTS, in_parallel, threads_at_hand
@@ -29,9 +29,11 @@ class Covariance(NamedTuple):
     matrix: np.ndarray  # divided by n
 
 
-def is_tall_table(x: Any) -> bool:
-    """Whether it is one real array that the host takes, with more rows than columns."""
-    return x.ndim == 2 and len(x) > x.shape[1] > 0 and x.dtype.kind != "c" and suits_host(x)
+def is_tall_table(x: Any, *beside: Any) -> bool:
+    """Whether it is one real array with more rows than columns, in a call that the host takes."""
+    is_tall = x.ndim == 2 and len(x) > x.shape[1] > 0
+    is_real = x.dtype.kind != "c" and x.dtype.itemsize <= 8
+    return is_tall and is_real and dispatch.suits_host((x, beside))
 
 
 def covariance_of(table: np.ndarray) -> Covariance | None:

@@ -12,7 +12,7 @@ from jaxdecomp._backend import constant, xp
 from jaxdecomp._failure import rescaled
 from jaxdecomp._jax.dispatch import dispatched, on_numpy
 from jaxdecomp._jax.double import has_more_digits, with_bits
-from jaxdecomp._jax.transforms import is_traced, over_batch
+from jaxdecomp._jax.transforms import over_batch
 from jaxdecomp._linalg.products import real_diagonal
 from jaxdecomp._linalg.scaling import power_of_two, reciprocal, root
 from jaxdecomp._operators.convert import working_dtype
@@ -78,7 +78,7 @@ def fit_moments(
 
 def from_covariance(x: Any, request: Request) -> PCAResult | None:
     """The host's fast path where it would form a covariance anyway, unless that falls short."""
-    if not is_tall_table(x) or is_traced((request.rows, request.settings_for.keywords)):
+    if not is_tall_table(x, request.rows, request.settings_for.keywords, request.strict):
         return None
     table, real = Dense(x), working_dtype(x.dtype)
     most, settings = request.most(table), request.settings_for(table, dtype=real)
