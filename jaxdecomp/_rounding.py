@@ -127,8 +127,12 @@ class Rounding(NamedTuple):
         return self.level * self.weights[0] ** 2
 
     def _spans(self, vectors: Sides) -> list[Array]:
-        pairs = zip(self.weights, vectors, strict=True)
-        return [column_lengths(x if len(w) == 1 else w * x, joint=True) for w, x in pairs]
+        # Times this power of two, the squares of the least weights stay in range.
+        lift = 2.0 ** round(0.3 * xp.finfo(self.eps.dtype).maxexp)
+        return [
+            column_lengths(x) if len(w) == 1 else column_lengths(lift * w * x, joint=True) / lift
+            for w, x in zip(self.weights, vectors, strict=True)
+        ]
 
     def seeing(self, values: Array, vectors: Sides) -> "Rounding":
         """With both norms raised to what these Rayleigh quotients show, unless those are NaN."""
@@ -178,7 +182,7 @@ class Rounding(NamedTuple):
         columns are multiplied by the factors of the other side.
         """
         info = xp.finfo(self.eps.dtype)
-        least = float(info.tiny) ** 0.5 / float(info.eps)  # the squares of weights stay in range
+        least = float(info.tiny) ** 0.7
 
         def step(state: _Balancing) -> _Balancing:
             factors, weights, tops = tuple(1 / weight for weight in state.weights), [], []
@@ -186,12 +190,13 @@ class Rounding(NamedTuple):
             for rows, factor, weight in zip(
                 row_sizes(factors), factors, state.weights, strict=True
             ):
-                size, squares, empty = rows * factor, rows * weight, rows == 0
-                lows = (xp.where(empty, -xp.inf, -x) for x in (size, squares))
+                size, empty = rows * factor, rows == 0
+                weight = weight * xp.sqrt(size)
+                lows = (xp.where(empty, -xp.inf, -x) for x in (size, weight))
                 most, fewest, finest = (x[0] for x in reduce_columns(maxima=(size, *lows)))
                 imbalance = xp.fmax(imbalance, xp.minimum(most / -fewest, info.max / 4))
                 # An empty row has no scale of its own. It takes the finest, so true zeros converge.
-                weight = xp.sqrt(xp.where(empty, -finest, squares))
+                weight = xp.where(empty, -finest, weight)
                 weights.append(xp.where(most > 0, xp.maximum(weight, least), 1))
                 tops.append(most)
             # No scaling evens out a hub and its leaves, and the weights would drift apart.

@@ -70,6 +70,12 @@ def test_moments_keep_the_mean_of_a_wider_table():
     np.testing.assert_allclose(merged.covariance, np.cov(ROWS.T), atol=2e-6)
 
 
+@pytest.mark.skipif(np.finfo(np.longdouble).nmant < 63, reason="long doubles are doubles here")
+def test_long_doubles_keep_their_last_digits(x64):
+    table = np.longdouble(10**14) + np.arange(10, dtype=np.longdouble)[:, None] / 100
+    np.testing.assert_allclose(jd.pca(table, 1).explained_variance, 55 / 6e4, rtol=1e-3)
+
+
 def test_a_column_whose_squares_underflow_is_not_constant(x64):
     table = np.c_[ROWS[:, 0], np.resize([0, 0, 1e-200, -1e-200], len(ROWS))]
     assert jd.pca(table, standardize=True).explained_variance[1] > 0.9

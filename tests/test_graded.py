@@ -310,3 +310,32 @@ def test_a_square_matrix_with_rows_over_twelve_decades():
         a = (rng.normal(size=(30, 30)) * 10 ** rng.uniform(-6, 6, (30, 1))).astype(np.float32)
         expected = scipy.linalg.lapack.dgejsv(a.T.astype(float))[0]  # Jacobi keeps small values
         np.testing.assert_allclose(jd.svd(a).S, expected, rtol=1e-3)
+
+
+BLOCK = with_eigenvalues(np.linspace(5, 1, N))
+
+
+@on_both_backends
+@pytest.mark.parametrize("solve", [jd.eigh, jd.svd])
+def test_a_penalty_up_to_the_largest_float_leaves_the_other_values_their_digits(solve):
+    expected = np.linalg.eigvalsh(BLOCK[2:, 2:].astype("f").astype(float))[::-1]
+    for penalty in (1e30, 1e32, 1e35, 3e38):
+        result = solve((BLOCK + np.diag(penalty * (np.arange(N) < 2))).astype("f"))
+        values = tuple(result)[solve is jd.svd][2:]
+        np.testing.assert_allclose(values, expected, rtol=2e-5)
+        assert np.all(np.abs(values - expected) <= result.errors[2:])
+
+
+@on_both_backends
+@pytest.mark.parametrize("power", [0, 1], ids=["columns", "rows and columns"])
+def test_an_iteration_reaches_the_values_beside_two_huge_ones(power):
+    for size in (1e10, 1e14, 1e20):
+        units = np.where(np.arange(N) < 2, size ** (1 / (1 + power)), 1)
+        a = (BLOCK * units * units[:, None] ** power).astype("f")
+        rest = a.astype(float)[:, 2:]
+        if power:  # the Schur complement
+            rest = rest[2:] - a[2:, :2] @ np.linalg.solve(a[:2, :2].astype(float), rest[:2])
+        else:
+            rest -= a[:, :2] @ np.linalg.lstsq(a[:, :2].astype(float), rest)[0]
+        values = jd.svd(a, K, method="lanczos").S
+        np.testing.assert_allclose(values[2:], np.linalg.svdvals(rest)[: K - 2], rtol=2e-5)

@@ -67,6 +67,11 @@ def direct_floor(length: int) -> float:
     return 4 * (8 + length**0.5)
 
 
+def _underflow(values: Array) -> float:
+    """What an entry of T may lose to terms below the normal range."""
+    return 4 * len(values) * float(xp.finfo(values.dtype).tiny)
+
+
 def dense_eigh(
     a: Array,
     b: Array | None,
@@ -191,7 +196,8 @@ def _start(
     """
     rows, lowest = rows[:, None], largest(-xp.abs(values))
     most, least, filled = reduce_columns(maxima=(rows, -rows, xp.where(rows > 0, -rows, -xp.inf)))
-    finest = xp.where(most > 0, epsilon(rows.dtype) * filled * (filled / most), 0)[0]
+    finest = epsilon(rows.dtype) * filled * (filled / most)
+    finest = xp.where(most > 0, finest + _underflow(values) / epsilon(rows.dtype), 0)[0]
     is_graded = ((most > -_GRADED * least) & (8 * eps * norm > -tol * lowest))[0]
     sizes, rough = xp.broadcast_to(norm, values.shape), xp.bool_(True)
     if rotated is not None:
@@ -280,4 +286,4 @@ class _Test(NamedTuple):
             magnitudes, magnitudes[:, None]
         )
         is_blurred = lenient & (xp.maximum(magnitudes, magnitudes[:, None]) <= 4 * blur)
-        return allowed + xp.where(is_blurred, 4 * blur, xp.finfo(errors.dtype).tiny / eps)
+        return allowed + xp.where(is_blurred, 4 * blur, _underflow(self.values))

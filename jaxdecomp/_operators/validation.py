@@ -25,6 +25,8 @@ from jaxdecomp._operators.dense import Dense
 from jaxdecomp._status import Status, fault, first_fault
 
 _PROBES = 4
+# A huge entry is scaled down only to this size, so that ordinary ones beside it do not underflow.
+_HEADROOM = 2.0**21
 _SKEW_ROUNDS = 64
 _MAX_SKEW = 0.01
 _MAX_NOISE = 0.05
@@ -91,7 +93,9 @@ def _by_entries(matrix: Array, matvecs: int = 0) -> Validation:
     # XLA's maximum over a large array can pass over a NaN.
     sizes = sizes if on_host() else xp.where(xp.isnan(sizes), xp.inf, sizes)
     size = largest(reduce_columns(maxima=[sizes])[0])
-    return Validation.of(power_of_two(size), fault(~xp.isfinite(size), Status.NOT_FINITE), matvecs)
+    huge = float(xp.finfo(size.dtype).max) ** 0.625
+    scale = power_of_two(xp.maximum(xp.minimum(size, huge), size / _HEADROOM))
+    return Validation.of(scale, fault(~xp.isfinite(size), Status.NOT_FINITE), matvecs)
 
 
 def _by_products(operator: Operator, seed: Array) -> tuple[Validation, Array, Array]:

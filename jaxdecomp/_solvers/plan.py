@@ -42,6 +42,7 @@ class Plan(NamedTuple):
     block: int | None = None  # for Arnoldi, and for Lanczos where the user has set it
     filtered: bool = False  # Lanczos runs on a Chebyshev polynomial of A
     factors: Factors | None = None  # with a shift; without, the host may factor if that pays
+    centred: bool = False  # the operator is centred data
 
 
 class Sizes(NamedTuple):
@@ -191,12 +192,13 @@ def choose(
         # Forming Aᴴ A takes as long as about short / 20 products, and a large array's are slower.
         cheap = (300 + 10 * k) * (2.5 if short * long > 6e6 else 1) if on_cpu() else 2048
         cheap *= 1.5 if on_cpu() and not is_traced(operator) else 1  # NumPy forms one triangle
-        double |= is_svd and careful == "dense"
+        double |= is_svd or careful == "davidson"  # beside stiff rows, deflation needs the digits
         plan = Plan("lanczos", careful, may_form and short <= cheap, double, warm, block, filtered)
     else:
         plan = dense
     if plan.fallback == "davidson" and is_array and short * long > _MAX_COPIED:
         plan = plan._replace(double=False)
+    plan = plan._replace(centred=centred and is_array)
     is_plain = is_auto and not (warm or preconditioned) and plan.first != "dense"
     if is_sparse and which == "smallest" and is_plain:
         plan = plan._replace(factors="sparse")

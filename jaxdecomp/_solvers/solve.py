@@ -38,7 +38,7 @@ from jaxdecomp._solvers.verify import is_complete, judged, may_lack_values, prob
 
 Posed = TypeVar("Posed", bound=Problem)
 
-# A value of Aᴴ A within this many eps of its norm may be out of order, whatever its residual.
+# An estimate within this many eps of the norm has few digits. For Aᴴ A, it may be out of order too.
 _RESOLVED = 100
 
 
@@ -95,7 +95,7 @@ def _careful(
         may_miss = preconditioned or start is not None or problem.target.which == "magnitude"
         block = davidson_block(problem.k, problem.lengths[0], problem.storage, preconditioned)
         block = max(block, probe_count(problem))
-        if not plan.double or problem.target.which == "smallest":
+        if not (plan.double and plan.centred):
             return davidson(problem, block, problem.start, seen, may_miss)
         # Centring has spread an outlier's size over all rows, so the input's floor says too little.
         eps = xp.full_like(problem.shift, epsilon(problem.shift.dtype))
@@ -196,15 +196,15 @@ def _fast_path(plan: Plan, problem: Problem, start: Array | None) -> Pairs:
 
 def _verified(problem: Problem, found: Estimates) -> Pairs:
     k, is_svd = problem.k, isinstance(problem, Singular)
-    norm, sound = xp.maximum(found.highest, -found.lowest), xp.bool_(True)
+    norm = xp.maximum(found.highest, -found.lowest)
+    is_resolved = xp.abs(found.values[:k]) > _RESOLVED * problem.flat_rounding().eps * norm
+    sound = is_resolved[-1] | (not is_svd)
     if is_svd:
-        sound = found.values[k - 1] > _RESOLVED * problem.flat_rounding().eps * norm
-        values = root(found.values)
-        found, norm = (
-            found._replace(values=values, highest=values[0], lowest=root(found.lowest)),
-            values[0],
-        )
-    ritz = problem.from_hermitian_form(found.values[:k], found.vectors).with_quotients()
+        values, lowest = root(found.values), root(found.lowest)
+        found, norm = found._replace(values=values, highest=values[0], lowest=lowest), values[0]
+    # Correcting an estimate that is rounding error would leave eps times that in the quotient.
+    estimates = xp.where(is_resolved, found.values[:k], 0)
+    ritz = problem.from_hermitian_form(estimates, found.vectors).with_quotients()
     # The quotients differ from the estimates by rounding, which must not change their order.
     priority, index = problem.priority(ritz.values), xp.arange(k)
     ahead = xp.where(index[:, None] <= index, priority - priority[:, None], 0)
