@@ -12,8 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
-import threadpoolctl
-
 Part = TypeVar("Part")
 Result = TypeVar("Result")
 
@@ -29,6 +27,8 @@ _helpers: ContextVar[Callable[[], Helpers]] = ContextVar("helpers", default=lamb
 
 @functools.cache
 def _blas() -> Any:
+    import threadpoolctl  # here, since a call on an accelerator never needs it
+
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 

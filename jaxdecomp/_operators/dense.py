@@ -19,7 +19,7 @@ from jaxdecomp._backend import (
 from jaxdecomp._jax.platform import by_platform, on_cpu
 from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._jax.rules import with_tangent
-from jaxdecomp._linalg.products import adjoint, from_rows, inner, matmul, squared
+from jaxdecomp._linalg.products import adjoint, diagonal, from_rows, inner, matmul, squared
 from jaxdecomp._operators.base import Operator, Scaled
 
 _SLAB_LENGTH = 2048
@@ -96,7 +96,7 @@ class Dense(Operator):
         return Dense(f(self.entries()))
 
     def diagonal(self) -> Array:
-        return xp.diagonal(self.entries())
+        return (xp.diagonal if self.sharded else diagonal)(self.entries())
 
     def shifted(self, shift: Array) -> "Dense":
         return self.map_entries(lambda i, j, entry: xp.where(i == j, entry - shift, entry))

@@ -138,7 +138,9 @@ def _dense(problem: Problem, last_resort: bool) -> Pairs:
         next_value=next_value,
         width=highest + lowest,
         rounding=problem.flat_rounding(xp.maximum(highest, lowest)),
-        converged=~found.rough & xp.isfinite(highest) & (last_resort or everywhere(has_digits)),
+        converged=~found.rough
+        & xp.isfinite(values[0] - values[-1])
+        & (last_resort or everywhere(has_digits)),
         matvecs=xp.int32(len(values)),
         restarts=xp.int32(0),
         dropped=(values[k:], vectors[0][:, k:]),
