@@ -182,14 +182,12 @@ class Rounding(NamedTuple):
         columns are multiplied by the factors of the other side.
         """
         info = xp.finfo(self.eps.dtype)
-        least = float(info.tiny) ** 0.7
+        least = float(info.tiny) ** 0.7  # `_spans` can still square this
 
         def step(state: _Balancing) -> _Balancing:
             factors, weights, tops = tuple(1 / weight for weight in state.weights), [], []
-            imbalance = xp.ones_like(state.imbalance)
-            for rows, factor, weight in zip(
-                row_sizes(factors), factors, state.weights, strict=True
-            ):
+            found, imbalance = row_sizes(factors), xp.ones_like(state.imbalance)
+            for rows, factor, weight in zip(found, factors, state.weights, strict=True):
                 size, empty = rows * factor, rows == 0
                 weight = weight * xp.sqrt(size)
                 lows = (xp.where(empty, -xp.inf, -x) for x in (size, weight))

@@ -82,6 +82,7 @@ def dense_eigh(
 ) -> Decomposition:
     """A V = B V Λ, with Vᴴ B V = I, for Hermitian arrays whose entries were rounded to `eps`.
 
+    `whitener` is W with Wᴴ B W = I, if that is at hand.
     No work is spent on refining unless the input is `usable`, and none is traced if that is `None`.
     """
     rows = column_maxima(xp.abs(a))

@@ -125,10 +125,8 @@ def _from_source(x: Any, weights: Any, request: Request) -> PCAResult:
     (source, operator), recipe, strict = _source(x, weights), request.recipe, request.strict
     most, settings = request.most(operator), request.settings_for(operator)
     is_moments = isinstance(x, Moments)
-    is_table, plan_for = (
-        not is_moments and is_array_like(x),
-        partial(request.plan, operator, is_moments),
-    )
+    is_table = not is_moments and is_array_like(x)
+    plan_for = partial(request.plan, operator, is_moments)
     has_holes = recipe.fills and (is_traced(x) or bool(np.isnan(jax.device_get(x)).any()))
 
     def fit(count: int) -> PCAResult:

@@ -5,9 +5,7 @@ from typing import Any
 
 from jax import Array
 
-from jaxdecomp._api.options import (
-    start_from_rows,
-)
+from jaxdecomp._api.options import start_from_rows
 from jaxdecomp._backend import constant, xp
 from jaxdecomp._failure import rescaled
 from jaxdecomp._jax.dispatch import dispatched, on_numpy

@@ -7,9 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxdecomp._api.options import (
-    check_k,
-)
+from jaxdecomp._api.options import check_k
 from jaxdecomp._jax.dispatch import dispatched
 from jaxdecomp._jax.transforms import beside, is_traced
 from jaxdecomp._operators.base import Operator

@@ -18,6 +18,8 @@ MAX_DENSIFIED = 25_000_000
 # one only up to the first of these many entries, and a sharded array up to the second.
 _MAX_FALLBACK = 2**20
 _MAX_COPIED = 2**26
+# An iteration copies an array only up to this many entries.
+_MAX_WIDENED = 2**22
 # Up to this short side, a dense SVD mends a steep spectrum about as soon as an iteration.
 _MAX_DENSE_SVD = 1024
 # Up to this size, no iteration with a preconditioner or a B is as fast as a dense decomposition.
@@ -192,7 +194,9 @@ def choose(
         # Forming Aᴴ A takes as long as about short / 20 products, and a large array's are slower.
         cheap = (300 + 10 * k) * (2.5 if short * long > 6e6 else 1) if on_cpu() else 2048
         cheap *= 1.5 if on_cpu() and not is_traced(operator) else 1  # NumPy forms one triangle
-        double |= is_svd or careful == "davidson"  # beside stiff rows, deflation needs the digits
+        # Beside stiff rows, deflation needs more digits. For those an array has to be copied.
+        may_widen = not is_array or short * long <= _MAX_WIDENED
+        double |= is_svd if careful == "dense" else may_widen
         plan = Plan("lanczos", careful, may_form and short <= cheap, double, warm, block, filtered)
     else:
         plan = dense

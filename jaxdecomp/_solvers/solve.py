@@ -121,13 +121,15 @@ def _dense(problem: Problem, last_resort: bool) -> Pairs:
         order = problem.best_first(*every[:2])
         return tuple(x[..., order] for x in every)
 
-    if on_host() or len(values) <= TINY:  # they mostly are in order, and there a sort would show
+    # They mostly are in order already. A branch costs kernels, but spares a large batch the sort.
+    if on_host() or len(values) <= TINY:
         priority = problem.priority(*every[:2])
         is_sorted = everywhere(xp.append(priority[1:] <= priority[:-1], True))
         values, errors, residuals, *vectors = branch(~is_sorted, in_order, lambda: every)
     else:
         values, errors, residuals, *vectors = in_order()
     highest, lowest = (x[0] for x in reduce_columns(maxima=(values[:, None], -values[:, None])))
+    is_finite = xp.isfinite(values[0] - values[-1])  # NaN sorts last
     next_value = values[k] if k < len(values) else xp.full_like(highest, xp.nan)
     kept, has_digits = small_end(problem, values[:k], errors[:k], 0.0, 0.0, next_value, False)
     return Pairs(
@@ -138,9 +140,7 @@ def _dense(problem: Problem, last_resort: bool) -> Pairs:
         next_value=next_value,
         width=highest + lowest,
         rounding=problem.flat_rounding(xp.maximum(highest, lowest)),
-        converged=~found.rough
-        & xp.isfinite(values[0] - values[-1])
-        & (last_resort or everywhere(has_digits)),
+        converged=~found.rough & is_finite & (last_resort or everywhere(has_digits)),
         matvecs=xp.int32(len(values)),
         restarts=xp.int32(0),
         dropped=(values[k:], vectors[0][:, k:]),

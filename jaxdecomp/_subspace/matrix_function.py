@@ -91,7 +91,8 @@ def _mirrored(f: Function, parity: int) -> Function:
     return lambda x: jnp.append(f(x[: len(x) // 2]), parity * f(-x[len(x) // 2 :]))
 
 
-def _with_jacobian(f: Function, x: Array) -> tuple[Array, Array]:
+def _tangent_plane(f: Function, x: Array) -> tuple[Array, Array]:
+    """The heights, and their Jacobian."""
     return stored(lambda: (f(x), jax.jacfwd(f)(x)))
 
 
@@ -128,7 +129,7 @@ def _first_differences(
 
 def _fixed_differences(f: Function, curve: Curve, *parities: int) -> list[Array]:
     def tables() -> list[Array]:
-        plane = _with_jacobian(f, curve.points)
+        plane = _tangent_plane(f, curve.points)
         found = [_first_differences(plane, curve.points, curve.errors, x)[0] for x in parities]
         return lax.stop_gradient(found)
 
@@ -144,7 +145,7 @@ def _beyond_linear(f: Function, x: Array, errors: Array, e: Array) -> Array:
     """The terms of f(diag(x) + E) that vanish to first order."""
     fixed = lax.stop_gradient(x)
     curved = f(x) - f(fixed) - _linear_heights(f, fixed, x)
-    moving, close = _first_differences(_with_jacobian(f, x), x, errors)
+    moving, close = _first_differences(_tangent_plane(f, x), x, errors)
     first, x, eye = lax.stop_gradient(moving), fixed, jnp.eye(len(x), dtype=bool)
     inverse_gap = reciprocal(x[:, None] - x, ~close)
     slope, curvature, coupling, tied_coupling = lax.stop_gradient(_own_and_shared(f, x, close))
