@@ -71,11 +71,9 @@ class Attempt(NamedTuple):
     passes: Array
 
     @classmethod
-    def of(cls, columns: Columns, overlaps: tuple[int, ...] = ()) -> "Attempt":
-        """With one overlap for the whole block, unless they are given a shape."""
-        return cls(
-            columns, xp.zeros(overlaps, columns.block.real.dtype), xp.bool_(True), xp.int32(0)
-        )
+    def of(cls, columns: Columns, shape: tuple[int, ...] = ()) -> "Attempt":
+        """`shape` is that of the overlaps. By default there is one for the whole block."""
+        return cls(columns, xp.zeros(shape, columns.block.real.dtype), xp.bool_(True), xp.int32(0))
 
     def followed_by(self, columns: Columns, overlaps: Array, again: Array) -> "Attempt":
         return Attempt(columns, overlaps, again & (self.passes + 1 < _MAX_PASSES), self.passes + 1)

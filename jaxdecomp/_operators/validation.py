@@ -93,7 +93,7 @@ def _by_entries(matrix: Array, matvecs: int = 0) -> Validation:
     # XLA's maximum over a large array can pass over a NaN.
     sizes = sizes if on_host() else xp.where(xp.isnan(sizes), xp.inf, sizes)
     size = largest(reduce_columns(maxima=[sizes])[0])
-    huge = float(xp.finfo(size.dtype).max) ** 0.625
+    huge = float(xp.finfo(size.dtype).max) ** 0.625  # 2⁸⁰ in float32, far above any usual entry
     scale = power_of_two(xp.maximum(xp.minimum(size, huge), size / _HEADROOM))
     return Validation.of(scale, fault(~xp.isfinite(size), Status.NOT_FINITE), matvecs)
 
