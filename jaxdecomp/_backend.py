@@ -113,11 +113,9 @@ def branch(condition: Array, if_any: Callable[[], Tree], if_none: Callable[[], T
 
 def when(condition: Array, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
     """`compute() if condition else otherwise`; skipped unless some batch member needs it."""
-    if on_host():
-        return compute() if condition else otherwise
-    # `otherwise` stays out of the branch, so that XLA can still drop the parts that go unused.
-    found = branch(condition, compute, lambda: jax.tree.map(jnp.zeros_like, otherwise))
-    return select(condition, found, otherwise)
+    return branch(
+        condition, lambda: for_members(condition, compute(), otherwise), lambda: otherwise
+    )
 
 
 def repeat(needed: Callable[[Tree], Array], step: Callable[[Tree], Tree], state: Tree) -> Tree:

@@ -130,7 +130,7 @@ class Rounding(NamedTuple):
         # Times this power of two, the squares of the least weights stay in range.
         lift = 2.0 ** round(0.3 * xp.finfo(self.eps.dtype).maxexp)
         return [
-            column_lengths(x) if len(w) == 1 else column_lengths(lift * w * x, joint=True) / lift
+            column_lengths(x) if len(w) == 1 else column_lengths(w * x * lift, joint=True) / lift
             for w, x in zip(self.weights, vectors, strict=True)
         ]
 
@@ -175,8 +175,10 @@ class Rounding(NamedTuple):
         """Whether a flat floor would decide the accuracy of values of these magnitudes."""
         return FLOOR * self.unit * self.norm > -self.default_tol * largest(-magnitudes)
 
-    def equilibrated(self, row_sizes: Callable[[Sides], Sides], needed: Array) -> "Rounding":
-        """With the weights from Ruiz's iteration (RAL-TR-2001-034), if they are `needed`.
+    def equilibrated(
+        self, lengths: tuple[int, ...], row_sizes: Callable[[Sides], Sides], needed: Array
+    ) -> "Rounding":
+        """A flat model, with weights from Ruiz's iteration (RAL-TR-2001-034) if they are `needed`.
 
         `row_sizes(factors)` gives, for each side, the sizes of the rows of A or Aᴴ after its
         columns are multiplied by the factors of the other side.
@@ -184,36 +186,44 @@ class Rounding(NamedTuple):
         info = xp.finfo(self.eps.dtype)
         least = float(info.tiny) ** 0.7  # `_spans` can still square this
 
+        def apart(columns: Array) -> Sides:
+            return tuple(columns[:n, i : i + 1] for i, n in enumerate(lengths))
+
         def step(state: _Balancing) -> _Balancing:
-            factors, weights, tops = tuple(1 / weight for weight in state.weights), [], []
-            found, imbalance = row_sizes(factors), xp.ones_like(state.imbalance)
-            for rows, factor, weight in zip(found, factors, state.weights, strict=True):
-                size, empty = rows * factor, rows == 0
-                weight = weight * xp.sqrt(size)
-                lows = (xp.where(empty, -xp.inf, -x) for x in (size, weight))
-                most, fewest, finest = (x[0] for x in reduce_columns(maxima=(size, *lows)))
-                imbalance = xp.fmax(imbalance, xp.minimum(most / -fewest, info.max / 4))
-                # An empty row has no scale of its own. It takes the finest, so true zeros converge.
-                weight = xp.where(empty, -finest, weight)
-                weights.append(xp.where(most > 0, xp.maximum(weight, least), 1))
-                tops.append(most)
+            factors = 1 / state.weights
+            rows = xp.hstack(
+                [xp.pad(x, ((0, max(lengths) - len(x)), (0, 0))) for x in row_sizes(apart(factors))]
+            )
+            size, empty = rows * factors, rows == 0
+            weights = state.weights * xp.sqrt(size)
+            lows = (xp.where(empty, -xp.inf, -x) for x in (size, weights))
+            most, fewest, finest = reduce_columns(maxima=(size, *lows))
+            imbalance = xp.max(xp.minimum(most / -fewest, info.max / 4))
+            # An empty row has no scale of its own. It takes the finest, so true zeros converge.
+            weights = xp.where(most > 0, xp.maximum(xp.where(empty, -finest, weights), least), 1)
             # No scaling evens out a hub and its leaves, and the weights would drift apart.
-            helps = (state.imbalance > _BALANCED) & (imbalance <= state.imbalance / 2)
+            helps = state.again & (imbalance <= state.imbalance / 2)
             return _Balancing(
-                select(helps, tuple(weights), state.weights),
-                xp.where(helps, imbalance, 0),
-                xp.where(xp.isinf(state.imbalance), tops[0], state.largest),
+                select(helps, weights, state.weights),
+                imbalance,
+                xp.where(state.again & xp.isinf(state.imbalance), most[0], state.largest),
+                helps & (imbalance > _BALANCED),
             )
 
-        zero = xp.zeros_like(self.eps)
-        first = _Balancing(self.weights, xp.where(needed, xp.inf, zero), zero)
-        weights, _, most = repeat(lambda state: state.imbalance > _BALANCED, step, first)
+        if on_host() and not needed:
+            return self
+        zero, ones = xp.zeros_like(self.eps), xp.ones((max(lengths), len(lengths)), info.dtype)
+        first = _Balancing(ones, zero + xp.inf, zero, needed)
+        weights, _, most, _ = repeat(lambda state: state.again, step, first)
         # The weights now hold the whole scale. The size of a row is at most about 3 times its norm.
         level = xp.where(needed, xp.sign(most), self.level)
-        return self._replace(weights=weights, level=level, norm=xp.maximum(self.norm, most / 3))
+        return self._replace(
+            weights=apart(weights), level=level, norm=xp.maximum(self.norm, most / 3)
+        )
 
 
 class _Balancing(NamedTuple):
-    weights: Sides
-    imbalance: Array  # the largest row over the smallest; zero once no step helps
+    weights: Array  # a column for each side; the shorter is padded
+    imbalance: Array  # the largest row over the smallest
     largest: Array  # of the rows of A itself
+    again: Array

@@ -35,7 +35,7 @@ def conjugate_gradient(
     State = tuple[Descent, Array, Array, Array, Array]
 
     def step(state: State) -> State:
-        (x, r, solved, flat, steps), direction, dual, last_slope, active = state
+        (x, r, solved, flat, steps, _), direction, dual, last_slope, active = state
         z = precondition(r)
         z = z / column_scales(z)
         slope = column_dots(r, z)

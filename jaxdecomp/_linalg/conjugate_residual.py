@@ -23,6 +23,7 @@ class Descent(NamedTuple):
     solved: Array  # per column: ‖r‖ ≤ tol ‖b‖
     flat: Array  # per column: stopped unsolved, at rᴴ M r ≤ min_curvature · rᴴ r
     steps: Array
+    image: Array | None = None  # M r, for the columns that are `flat`
 
 
 class _State(NamedTuple):
@@ -79,4 +80,6 @@ def conjugate_residual(
     end = repeat(unfinished, step, _State(zero, rhs, zero, zero, steep, initial, xp.int32(0)))
     solved = end.squares <= target
     flat = ~solved & (end.curvature <= min_curvature * end.squares)
-    return Descent(end.solution * size, end.residual * size, solved, flat, end.steps)
+    return Descent(
+        end.solution * size, end.residual * size, solved, flat, end.steps, end.image * size
+    )

@@ -93,8 +93,7 @@ def dense_eigh(
         whitener = inverse_cholesky(b) if whitener is None else whitener
         values, vectors = full_eigh(inner(whitener, matmul(a, whitener)))
         vectors = matmul(whitener, vectors)
-    norm = xp.maximum(xp.abs(values[0]), xp.abs(values[-1]))
-    first, finest, _ = _start(a, rows, norm, values, (vectors,), rotated, tol, eps)
+    first, norm, finest, _ = _start(a, rows, values, (vectors,), rotated, tol, eps)
 
     def one_pass(state: Decomposition) -> Decomposition:
         (v,), magnitudes = state.vectors, xp.abs(state.vectors[0])
@@ -137,8 +136,7 @@ def dense_svd(a: Array, tol: Array, eps: Array | float, usable: Array | None) ->
         squares, right = in_double(full_eigh, gram) if on_cpu() else full_eigh(gram)
         left, values, rotated = xp.zeros_like(a), xp.sqrt(xp.abs(squares)), None
     rows = xp.concatenate([column_maxima(xp.abs(a)), xp.max(xp.abs(a), axis=1)])
-    norm = values[0]
-    first, finest, is_graded = _start(a, rows, norm, values, (right, left), rotated, tol, eps)
+    first, norm, finest, is_graded = _start(a, rows, values, (right, left), rotated, tol, eps)
 
     def one_pass(state: Decomposition) -> Decomposition:
         v, image = state.vectors[0], matmul(a, state.vectors[0])
@@ -183,19 +181,19 @@ def dense_svd(a: Array, tol: Array, eps: Array | float, usable: Array | None) ->
 def _start(
     a: Array,
     rows: Array,
-    norm: Array,
     values: Array,
     vectors: tuple[Array, ...],
     rotated: Array | None,
     tol: Array,
     eps: Array | float,
-) -> tuple[Decomposition, Array, Array]:
-    """The library's answer, a least size by which true zeros converge, and whether A is graded.
+) -> tuple[Decomposition, Array, Array, Array]:
+    """The library's answer, ‖A‖, a least size by which zeros converge, and whether A is graded.
 
     LAPACK's answer for A itself needs a test only if its `rows` are graded and a value is small.
     That of Jacobi rotations needs none. With no word on whether it was `rotated`, it always does.
     """
-    rows, lowest = rows[:, None], largest(-xp.abs(values))
+    rows, magnitudes = rows[:, None], xp.abs(values)[:, None]
+    norm, lowest = (x[0] for x in reduce_columns(maxima=(magnitudes, -magnitudes)))
     most, least, filled = reduce_columns(maxima=(rows, -rows, xp.where(rows > 0, -rows, -xp.inf)))
     finest = epsilon(rows.dtype) * filled * (filled / most)
     finest = xp.where(most > 0, finest + _underflow(values) / epsilon(rows.dtype), 0)[0]
@@ -206,7 +204,12 @@ def _start(
         if len(a) <= MAX_ROTATED and not on_host():
             felt = xp.abs(vectors[-1]) * fused_matmul(xp.abs(a), xp.abs(vectors[0]))
             sizes = xp.where(is_graded, xp.minimum(column_sums(felt) + finest, norm), norm)
-    return Decomposition(values, vectors, sizes, rough, xp.int32(0), values), finest, is_graded
+    return (
+        Decomposition(values, vectors, sizes, rough, xp.int32(0), values),
+        norm,
+        finest,
+        is_graded,
+    )
 
 
 def _refined(
@@ -241,7 +244,7 @@ class _Test(NamedTuple):
         eye, floor = identity(n), direct_floor(n) * eps
         allowed = self._allowed(tol, passes)
         ratios = xp.where(eye, 0, xp.abs(self.projected) / allowed)
-        excess = self.overlap - eye.astype(self.values.dtype)
+        excess = xp.where(eye, self.overlap - 1, self.overlap)
         drift = xp.abs(excess) / (floor / 2 * self.overlap_bounds)
         squares, worst_drift = reduce_columns([ratios**2], [drift], joint=True)
         rough = ~everywhere((squares <= 1) & (worst_drift <= 1))
@@ -255,20 +258,20 @@ class _Test(NamedTuple):
             strong = wrong & ~(steps < _WEAK) & (2 * n**0.5 * least > allowed)
             level = largest(xp.where(strong, xp.maximum(magnitudes, xp.abs(self.projected)), 0))
             active = (magnitudes <= 1.01 * level) & (level > 0)  # so as not to split a cluster
-            inside = active & active[:, None]
             # A long step after a coupling that is rounding error would only cost orthogonality.
-            taken = (steps < xp.where(wrong, _WEAK, eps**0.5)) & ~inside
+            taken = (steps < xp.where(wrong, _WEAK, eps**0.5)) & ~(active & active[:, None])
             step = xp.where(taken, coupling / gaps, -excess / 2)
-            step += eye + matmul(step, step) / 2
+            step = xp.where(eye, step + 1, step) + matmul(step, step) / 2
 
-            places = xp.maximum(running_count(active) - 1, 0)
+            ranks = running_count(active)
 
             def rotated() -> Array:
-                rotation = redecomposed(step, active, xp.where(level > 0, level, 1))[:, places]
-                return matmul(step, xp.where(inside, rotation, eye))
+                rotation = redecomposed(step, active, xp.where(level > 0, level, 1))
+                rotation = rotation[:, xp.maximum(ranks - 1, 0)]
+                return matmul(step, xp.where(active & active[:, None], rotation, eye))
 
             turned = matmul(vectors, branch(level > 0, rotated, lambda: step))
-            merits = xp.where(active, -places.astype(level.dtype), magnitudes)
+            merits = xp.where(active, -ranks.astype(level.dtype), magnitudes)
             return for_members(rough, (turned, merits), (vectors, magnitudes))
 
         vectors, merits = branch(rough, corrected, lambda: (vectors, magnitudes))

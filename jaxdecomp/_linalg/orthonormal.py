@@ -13,9 +13,10 @@ from jax import Array
 
 from jaxdecomp._backend import lazy_select, on_host, repeat, xp
 from jaxdecomp._linalg.full import cholesky, inverse_cholesky
-from jaxdecomp._linalg.masks import identity, lower, triu
+from jaxdecomp._linalg.masks import identity, triu
 from jaxdecomp._linalg.products import (
     along_rows,
+    column_squares,
     everywhere,
     from_rows,
     inner,
@@ -57,6 +58,8 @@ class Columns(NamedTuple):
 
     @property
     def gram(self) -> Array:
+        if self.dual is None and self.block.shape[1] == 1:
+            return column_squares(self.block)[None].astype(self.block.dtype)
         return inner(self.block, self.weighted)
 
     def times(self, factor: Array) -> "Columns":
@@ -82,7 +85,14 @@ class Attempt(NamedTuple):
 def orthonormalize(
     block: Array, seed: Array, project: Project | None = None, weighted: Weighted = unweighted
 ) -> Array:
-    """Orthonormal columns that span `block`, less whatever `project` takes out.
+    """Orthonormal columns that span `block`, less whatever `project` takes out."""
+    return cholesky_qr(block / column_scales(block), seed, project, weighted)
+
+
+def cholesky_qr(
+    block: Array, seed: Array, project: Project | None = None, weighted: Weighted = unweighted
+) -> Array:
+    """The same, for columns whose squares do not overflow. One whose squares underflow is lost.
 
     The result always has full rank. Each pass adds noise to rough columns, below their rounding,
     and where the block has lost rank the next passes magnify that into fresh random directions.
@@ -101,7 +111,7 @@ def orthonormalize(
         columns = Columns(columns.block, None).times(factor)
         return state.followed_by(columns, overlaps, ~everywhere(is_clean))
 
-    first = Attempt.of(Columns(block / column_scales(block), None), block.shape[1:])
+    first = Attempt.of(Columns(block, None), block.shape[1:])
     return until_smooth(one_pass, first).block
 
 
@@ -111,11 +121,11 @@ def until_smooth(one_pass: Callable[[Attempt], Attempt], first: Attempt) -> Colu
 
 def reorthogonalize(seed: Array, rows: Array, weighted: Weighted, state: Attempt) -> Attempt:
     """One pass, with one library call, on a block that has been projected off the `rows` once."""
-    (length, width), most = state.columns.block.shape, epsilon(state.overlaps.dtype) ** 0.5
+    (length, width), most = state.columns.block.shape, epsilon(state.overlaps.dtype) ** (2 / 3)
     columns = _stirred(state, state.overlaps > most, seed, weighted)
     columns = columns.times(_by_cholesky(columns, 4 * width + length**0.5)[0])
     outside = columns.block - from_rows(rows, along_rows(rows, columns.weighted))
-    columns, overlaps = _by_newton(Columns.of(outside, weighted), most)
+    columns, overlaps = _by_series(Columns.of(outside, weighted), most)
     return state.followed_by(columns, overlaps, overlaps > most)
 
 
@@ -151,20 +161,18 @@ def _by_cholesky(columns: Columns, margin: float) -> tuple[Array, Array, Array]:
     return unit[:, None] * factor, overlaps, squares
 
 
-def _by_newton(columns: Columns, most: float) -> tuple[Columns, Array]:
-    """A pass that takes the inverse factor by Newton's method, and ‖Xᴴ X − I‖² before it.
+def _by_series(columns: Columns, most: float) -> tuple[Columns, Array]:
+    """A pass by (I + E)^-½ ≈ I − E/2 + 3E²/8, where Xᴴ X = I + E, and ‖E‖².
 
     It does nothing if that is above `most`.
     """
-    gram = columns.gram
-    eye = identity(len(gram), gram.dtype)
-    (squares,), eps = totals(squared(gram - eye)), epsilon(gram.dtype)
-    if on_host() and squares <= len(gram) * (4 * eps) ** 2:  # the pass would only round again
-        return columns, squares
-    upper = lower(len(gram)).T - eye / 2
-    factor = eye - upper * (gram - eye)
-    factor -= matmul(factor, upper * (inner(factor, matmul(gram, factor)) - eye))
-    return columns.times(xp.where(squares > most, eye, factor)), squares
+    eye = identity(columns.block.shape[1], columns.block.dtype)
+    excess = columns.gram - eye
+    square = inner(excess, excess)
+    (size,) = totals(real_diagonal(square))
+    if on_host() and size <= len(eye) * (4 * epsilon(eye.dtype)) ** 2:  # it would only round again
+        return columns, size
+    return columns.times(eye + xp.where(size > most, 0, 3 / 8 * square - excess / 2)), size
 
 
 def _inverse_factor(gram: Array) -> Array:

@@ -19,7 +19,7 @@ from jaxdecomp._backend import (
 )
 from jaxdecomp._jax.platform import by_platform
 from jaxdecomp._jax.pytree import pytree, static
-from jaxdecomp._linalg.products import column_dots, inner, matmul, squared
+from jaxdecomp._linalg.products import column_dots, column_squares, inner, matmul, squared
 from jaxdecomp._linalg.scaling import power_of_two, reciprocal
 from jaxdecomp._operators.base import Operator, Scaled
 from jaxdecomp._operators.dense import CACHED_ENTRIES, Dense, sum_over_slabs
@@ -64,7 +64,7 @@ class CentredDense(Dense):
         """The rows' factors are orthogonal to every centred column."""
         entries = self.entries()
         if self.centred:
-            entries -= self.row * (inner(self.row, entries) * reciprocal(inner(self.row, self.row)))
+            entries -= self.row * (inner(self.row, entries) * reciprocal(column_squares(self.row)))
         return Dense(entries, spread=self.spread)
 
     def column_sums(self, weights: Sequence[Array], fs: Sequence[Elementwise]) -> list[Array]:

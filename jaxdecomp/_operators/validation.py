@@ -63,7 +63,9 @@ class Validation(NamedTuple):
 
 
 def _relative(part: Array, whole: Array) -> Array:
-    return xp.sqrt(totals(squared(part))[0] * reciprocal(totals(squared(whole))[0]))
+    """The ratio of their root-mean-square entries."""
+    parts, wholes = totals(*xp.broadcast_arrays(squared(part), squared(whole)))
+    return xp.sqrt(parts * reciprocal(wholes))
 
 
 def _harmonic_row(sums: Array) -> Array:
@@ -105,7 +107,7 @@ def _by_products(operator: Operator, seed: Array) -> tuple[Validation, Array, Ar
     found = _by_entries(images, images.shape[1])
     images = images * (1 / found.scale)
     if operator.noisy:
-        noise = _PROBES**0.5 * _relative(mixture_error(images), images[:, :-1])
+        noise = _relative(mixture_error(images), images[:, :-1])
         found = found._replace(noise=noise).refusing(noise > _MAX_NOISE, Status.NOT_LINEAR)
     return found, probes, images[:, :_PROBES]
 
@@ -152,12 +154,13 @@ def _hermitian_function(operator: Operator, seed: Array) -> tuple[Validation, Op
     For unit probes x and y and a skew part S, E|xᴴ S y|² = ‖S‖²/n², and E‖A x‖² = ‖A‖²/n.
     """
     found, probes, images = _by_products(operator, seed)
-    form = inner(probes, images)
-    skew = _relative(form - adjoint(form), images) * (len(probes) / (_PROBES - 1)) ** 0.5 / 2
-    found = found.refusing(found.is_unexplained(skew), Status.NOT_HERMITIAN)
-    is_skewed = (skew > 8 * found.noise + _ROUNDED * found.eps) & (not operator.self_adjoint)
     terms = (probes.conj() * images).real, squared(probes), squared(images)
     along, lengths, squares = totals(*terms)
+    form = inner(probes, images)
+    skew = totals(squared(form - adjoint(form)))[0] * reciprocal(squares)
+    skew = xp.sqrt(skew * (len(probes) / (_PROBES - 1))) / 2
+    found = found.refusing(found.is_unexplained(skew), Status.NOT_HERMITIAN)
+    is_skewed = (skew > 8 * found.noise + _ROUNDED * found.eps) & (not operator.self_adjoint)
     size = xp.where(is_skewed, skew * xp.sqrt(squares / _PROBES), 0)
     found = found._replace(noise=xp.maximum(found.noise, skew), skew=(size, size))
     found = found._replace(felt=_harmonic_row(reduce_columns([xp.abs(images.T)])[0]))
@@ -185,7 +188,7 @@ def _hermitian_products(
             return _has_skew_entries(view.entries(), diagonal)
         return _has_skew_products(operator, found.scale, diagonal, seed)
 
-    found = found.refusing(when(skewed, is_refused, skewed), Status.NOT_HERMITIAN)
+    found = found.refusing(when(skewed, is_refused, xp.bool_(False)), Status.NOT_HERMITIAN)
     # A probe's entries are near 1 / √n, and a mismatch is twice the skew part's image.
     rows = xp.where(skewed, mismatch * (n**0.5 / (1.6 * _PROBES)), 0)
     found = found._replace(skew=(largest(rows), xp.sqrt(totals(rows**2)[0] / n)))

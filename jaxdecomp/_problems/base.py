@@ -235,7 +235,7 @@ class Problem(abc.ABC):
         return Rounding.flat(self.lengths, self.validation.eps, self.validation.noise, norm)
 
     def equilibrated(self, rounding: Rounding, needed: Array) -> Rounding:
-        return rounding.equilibrated(self.row_sizes, needed & self.usable)
+        return rounding.equilibrated(self.lengths, self.row_sizes, needed & self.usable)
 
     def softest_row(self, needed: Array) -> Array:
         """The part of ‖A‖ that the smallest row holds, if that is `needed`, and otherwise zero."""

@@ -118,8 +118,8 @@ class Hermitian(Problem):
             a, b, tol, self.validation.eps, self.usable if refined else None, whitener
         )
         (v,) = found.vectors
-        ritz = Ritz(found.values, (v,), (matmul(a, v),), None if b is None else matmul(b, v))
-        return found, ritz.with_quotients() if b is None else ritz
+        duals = None if b is None else matmul(b, v)
+        return found, Ritz(found.values, (v,), (matmul(a, v),), duals)
 
     def rayleigh_ritz(self, kept: Ritz, new: Array, seed: Array) -> Ritz:
         basis = xp.hstack([kept.vectors[0], new])

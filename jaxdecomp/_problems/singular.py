@@ -14,7 +14,7 @@ from jaxdecomp._jax.rules import Along, with_tangent
 from jaxdecomp._jax.vanishing import latent
 from jaxdecomp._linalg.dense import Decomposition, dense_svd
 from jaxdecomp._linalg.diagonal import inverted, scaled
-from jaxdecomp._linalg.orthonormal import orthonormalize
+from jaxdecomp._linalg.orthonormal import cholesky_qr
 from jaxdecomp._linalg.products import adjoint, column_any, inner, matmul, project_out
 from jaxdecomp._linalg.scaling import reciprocal
 from jaxdecomp._operators.base import Operator, Scaled
@@ -85,7 +85,7 @@ class Singular(Problem):
 
     def from_hermitian_form(self, values: Array, vectors: Array) -> Ritz:
         image = self.operator.matmul(vectors)
-        left = orthonormalize(image, self.settings.seed(1))
+        left = cholesky_qr(image, self.settings.seed(1))
         return Ritz(values, (vectors, left), (self.operator.rmatmul(left), image))
 
     def _dense_svd(self, matrix: Array, tol: Array, refined: bool = True) -> Decomposition:
@@ -96,8 +96,7 @@ class Singular(Problem):
         tol = xp.minimum(self.settings.tol, self.flat_rounding().default_tol)
         found = self._dense_svd(a, tol, refined)
         v, u = found.vectors
-        ritz = Ritz(found.values, (v, u), (inner(a, u), matmul(a, v)))
-        return found, ritz.with_quotients() if refined else ritz
+        return found, Ritz(found.values, (v, u), (inner(a, u), matmul(a, v)))
 
     def rayleigh_ritz(self, kept: Ritz, new: Array, seed: Array) -> Ritz:
         """From the SVD of A W, which squares nothing. See Goldenberg, Stathopoulos and Romero, "A

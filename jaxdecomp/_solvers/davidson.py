@@ -23,7 +23,7 @@ from jaxdecomp._linalg.orthonormal import orthonormalize
 from jaxdecomp._linalg.products import everywhere, largest, project_out
 from jaxdecomp._linalg.random import disjoint_block, fill_block, fold
 from jaxdecomp._problems.base import Problem
-from jaxdecomp._problems.records import Deflated, Pairs, Ritz
+from jaxdecomp._problems.records import Pairs, Ritz
 from jaxdecomp._rounding import FLOOR, MAX_FLOOR, Rounding, Sides
 from jaxdecomp._solvers.deflated import Search, search
 from jaxdecomp._solvers.verify import judged, probe_count, probing
@@ -65,16 +65,17 @@ class _Systems(NamedTuple):
     is_open: Array
     max_steps: Array
 
-    def deflated_by(self, problem: Problem, pairs: Pairs, shifts: Array, near: Array) -> Deflated:
-        return problem.deflated(pairs._replace(vectors=self.deflated), shifts, near)
+    def solve(self, problem: Problem, pairs: Pairs) -> tuple[Search, Array]:
+        """With each column's diagonal preconditioner."""
+        deflated = partial(problem.deflated, pairs._replace(vectors=self.deflated))
+        whole = deflated(self.shifts, self.nearest)
 
-    def solve(self, problem: Problem, pairs: Pairs) -> Search:
         def solve(shifts: Array, nearest: Array, rhs: Array, reductions: Array) -> Search:
-            system = self.deflated_by(problem, pairs, shifts, nearest)
+            system = whole if shifts is self.shifts else deflated(shifts, nearest)
             return search(system, rhs, reductions, self.max_steps)
 
-        rhs = xp.where(self.is_open, self.rhs, 0)
-        return for_columns(self.is_open, solve, self.shifts, self.nearest, rhs, self.reductions)
+        arrays = self.shifts, self.nearest, xp.where(self.is_open, self.rhs, 0), self.reductions
+        return for_columns(self.is_open, solve, *arrays), whole.damping**2
 
 
 def _probing(problem: Problem, found: Pairs, like: _Systems, seed: Array) -> _Systems:
@@ -139,11 +140,10 @@ def davidson(
         )
         is_probing = state.active & is_met & may_miss
         if may_miss:
-            probes = partial(_probing, problem, found, systems, stream)
+            probes = partial(_probing, problem, every, systems, stream)
             systems = lazy_select(is_probing, probes, systems)
-        solved = systems.solve(problem, every)
-        damping = systems.deflated_by(problem, every, systems.shifts, systems.nearest).damping
-        corrections = xp.where(systems.is_open, solved.vectors, damping**2 * ritz.residuals[0])
+        solved, scales = systems.solve(problem, every)
+        corrections = xp.where(systems.is_open, solved.vectors, scales * ritz.residuals[0])
         matvecs = old.matvecs + len(problem.lengths) * (solved.matvecs + 2 * block)
         active = state.active & ~is_met & ~xp.isnan(ratio)
         if may_miss:
@@ -154,7 +154,7 @@ def davidson(
         stalled = (ratio * state.floor <= MAX_FLOOR) & (
             ratio > xp.maximum(_STALLED * state.ratio, 1)
         )
-        extra = state.extra + ((ratio <= 1) & ~is_met)
+        extra = state.extra + ((ratio <= 1) & ~is_met & (problem.target.which == "smallest"))
         active &= (found.restarts < max_iter) & (spent // _STEPS < max_iter)
         return _State(
             ritz,

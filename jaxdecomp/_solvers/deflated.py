@@ -12,7 +12,7 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdecomp._backend import branch, repeat, when, xp
+from jaxdecomp._backend import repeat, select, when, xp
 from jaxdecomp._jax.double import in_double
 from jaxdecomp._linalg.conjugate_residual import conjugate_residual
 from jaxdecomp._linalg.orthonormal import Weighted, unweighted
@@ -133,11 +133,8 @@ def least_norm(
         solution = xp.where((stage == 0) | ((stage == 2) & tied), answer, solution)
         null_part = xp.where(stage == 0, xp.where(tied, found.residual, 0), null_part)
         null_part = xp.where(stage == 1, null_part - answer, null_part)
-        target = branch(
-            (stage == 0) & xp.any(tied),
-            lambda: apply(null_part),
-            lambda: xp.where(tied, rhs - null_part, 0),
-        )
+        assert found.image is not None
+        target = xp.where(tied, select(stage == 0, found.image, rhs - null_part), 0)
         return stage + 1, target, solution, null_part, tied
 
     zero = xp.zeros_like(rhs)

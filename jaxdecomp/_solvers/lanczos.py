@@ -257,7 +257,7 @@ def lanczos(
 
     def cycle(state: _State) -> _State:
         def step(_: Array, krylov: Krylov) -> Krylov:
-            stream = fold(seed, state.restarts * size + krylov.filled)
+            stream = fold(seed, state.matvecs + krylov.filled)
             return expand(product, stream, krylov, problem.usable, goal.weighted)
 
         # An accelerator's host would wait at each test, so every cycle there is a whole one.

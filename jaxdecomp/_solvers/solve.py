@@ -9,7 +9,7 @@ import jax
 from jax import Array
 
 from jaxdecomp._backend import branch, on_host, when, xp
-from jaxdecomp._jax.double import in_double
+from jaxdecomp._jax.double import has_more_digits, in_double
 from jaxdecomp._linalg.full import full_eigh
 from jaxdecomp._linalg.products import (
     everywhere,
@@ -86,11 +86,13 @@ def _careful(
     start: Array | None,
     seen: Seen | None = None,
 ) -> Pairs:
+    is_widened = plan.double and has_more_digits(problem)
+
     def run(point: tuple[Problem, Seen | None]) -> Pairs:
         problem, seen = point
         problem = problem.widened() if plan.double else problem
         if route == "dense":
-            return _dense(problem, last_resort=True)
+            return _dense(problem, last_resort=True, is_widened=is_widened)
         preconditioned = getattr(problem, "preconditioner", None) is not None
         may_miss = preconditioned or start is not None or problem.target.which == "magnitude"
         block = davidson_block(problem.k, problem.lengths[0], problem.storage, preconditioned)
@@ -110,8 +112,10 @@ def _careful(
     return in_double(run, point) if plan.double and not is_function else run(point)
 
 
-def _dense(problem: Problem, last_resort: bool) -> Pairs:
+def _dense(problem: Problem, last_resort: bool, is_widened: bool = False) -> Pairs:
     (found, ritz), k = problem.decompose(), problem.k
+    if not (is_widened or problem.has_mass):  # those have digits to spare, or are quotients already
+        ritz = ritz.with_quotients()
     values, errors = ritz.values, problem.errors(ritz.values, found.sizes)
     every = values, errors, ritz.residual_norms, *ritz.vectors
     if problem.target.which == "smallest":

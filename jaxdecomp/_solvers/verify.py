@@ -129,9 +129,13 @@ def probe_count(problem: Problem) -> int:
 
 
 def probing(problem: Problem, pairs: Pairs, width: int, seed: Array) -> tuple[Array, Array, float]:
-    """Shifts, right-hand sides and a `tol`: no value is missing if all those systems are solved."""
-    last, kept, error = pairs.values[-1], pairs.vectors[0], pairs.errors[-1]
-    side, margin = problem.side(last), _margins(problem, pairs)[-1]
+    """Shifts, right-hand sides and a `tol`: no value is missing if all those systems are solved.
+
+    Any pairs after the first k are ignored.
+    """
+    k = problem.k
+    last, kept, error = pairs.values[k - 1], pairs.vectors[0][:, :k], pairs.errors[k - 1]
+    side, margin = problem.side(last), _margins(problem, pairs)[k - 1]
     shifts = xp.full(width, last + side * margin)
     if problem.target.which == "magnitude":
         # The mirror image of the last value, moved to where its priority starts to be higher.
