@@ -145,4 +145,4 @@ def _squares_outside(point: tuple[Operator, Array, Array]) -> Array:
     """On both sides. On one alone, the rounding of a basis would leave part of an outlier."""
     deviations, left, right = point
     rows = project_out(left, deviations.recentred().entries())
-    return xp.sum(squared(rows - matmul(matmul(rows, right), adjoint(right))))
+    return xp.sum(squared(project_out(right, adjoint(rows))))
