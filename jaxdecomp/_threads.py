@@ -6,11 +6,14 @@ parallel step to the end of a `threads_at_hand` block, BLAS lends its threads an
 
 import contextlib
 import functools
+import operator
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
+
+import jax
 
 Part = TypeVar("Part")
 Result = TypeVar("Result")
@@ -65,3 +68,14 @@ def in_parallel(function: Callable[[Part], Result], parts: Sequence[Part]) -> li
     for task in tasks:
         task.result()
     return results
+
+
+def parallel_sum(function: Callable[[Part], Result], parts: Sequence[Part]) -> Result:
+    """The sum of `function` over the parts, which gives a pytree. Few terms are held at a time."""
+
+    def total(terms: Iterable[Result]) -> Result:
+        return functools.reduce(functools.partial(jax.tree.map, operator.add), terms)
+
+    count = min(max(len(parts) // 2, 1), MAX_PARTS)
+    shares = [parts[first::count] for first in range(count)]
+    return total(in_parallel(lambda share: total(map(function, share)), shares))

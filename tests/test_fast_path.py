@@ -185,3 +185,9 @@ def test_a_looser_tol_takes_no_more_products(backend):
     for result, tol in zip(loose, (1e-3, 1e-2), strict=True):
         np.testing.assert_allclose(result.S, values[:16], rtol=tol)
         assert result.info.matvecs <= strict.info.matvecs
+
+
+def test_values_that_are_rounding_error_beside_an_outlier_still_descend(backend):
+    for seed in range(8):
+        a = with_eigenvalues(np.append(1e10, np.linspace(1, 2, 129)), np.float32, seed=seed)
+        assert np.all(np.diff(jd.eigh(a, 9, method="lanczos").eigenvalues) <= 0)

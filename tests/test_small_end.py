@@ -72,3 +72,11 @@ def test_a_value_with_digits_reaches_f_though_it_is_near_rounding():
     result = jd.eigh(path_laplacian(3000).astype(np.float32), 2, which="smallest")
     inverse = result.reconstruct(lambda w: jax.numpy.where(w > 0, 1 / w, 0))
     assert np.trace(inverse) == pytest.approx((3000 / np.pi) ** 2, rel=1e-2)
+
+
+def test_values_in_a_cluster_of_rounding_errors_have_digits_or_are_zero():
+    factor = gaussian((130, 12), np.float64)
+    a = np.float32(factor @ factor.T)
+    found = jd.eigh(a, 3, which="smallest", method="lanczos").eigenvalues
+    exact = np.linalg.eigvalsh(np.float64(a))[:3]
+    assert np.all((found == 0) | (abs(found - exact) < 0.01 * abs(exact)))

@@ -21,6 +21,7 @@ from jaxdecomp._jax.pytree import pytree, static
 from jaxdecomp._jax.rules import with_tangent
 from jaxdecomp._linalg.products import adjoint, diagonal, from_rows, inner, matmul, squared
 from jaxdecomp._operators.base import Operator, Scaled
+from jaxdecomp._threads import parallel_sum, threads_at_hand
 
 _SLAB_LENGTH = 2048
 CACHED_ENTRIES = 2**18
@@ -171,6 +172,10 @@ def sum_over_slabs(f: Callable[[Any], Any], tree: Any, length: int, axis: int, s
                 return leaf if broadcast else get_rows(leaf, start, size, axis)
 
             return f(jax.tree.map(cut, tree))
+
+        if on_host():
+            with threads_at_hand():
+                return parallel_sum(lambda x: part(x, size), range(0, length, size))
 
         def add_slab(index: Array, sums: Any) -> Any:
             return jax.tree.map(xp.add, sums, part(index * size, size))

@@ -11,7 +11,7 @@ import numpy as np
 from jaxdecomp._jax import dispatch
 from jaxdecomp._linalg.scaling import epsilon
 from jaxdecomp._operators.dense import CACHED_ENTRIES
-from jaxdecomp._threads import MAX_PARTS, in_parallel, threads_at_hand
+from jaxdecomp._threads import parallel_sum, threads_at_hand
 
 # Beyond this many columns, double precision costs more than the passes that it spares.
 MAX_COLUMNS = 1024
@@ -47,10 +47,8 @@ def covariance_of(table: np.ndarray) -> Covariance | None:
         rows -= origin
         return np.vstack([rows.T @ rows, np.ones(len(rows)) @ rows])
 
-    firsts = np.arange(0, count, size)
-    shares = np.array_split(firsts, min(max(len(firsts) // 2, 1), MAX_PARTS))
     with threads_at_hand():
-        means = sum(in_parallel(lambda share: sum(map(sums, share)), shares)) / count
+        means = parallel_sum(sums, range(0, count, size)) / count
     offset, matrix = means[-1], means[:-1] - means[-1] * means[-1:].T
     deviations = np.sqrt(matrix.diagonal())
     is_flat = deviations == 0

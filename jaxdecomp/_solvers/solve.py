@@ -11,6 +11,7 @@ from jax import Array
 from jaxdecomp._backend import branch, on_host, when, xp
 from jaxdecomp._jax.double import has_more_digits, in_double
 from jaxdecomp._linalg.full import full_eigh
+from jaxdecomp._linalg.masks import lower
 from jaxdecomp._linalg.products import (
     everywhere,
     is_orthonormal,
@@ -212,11 +213,9 @@ def _verified(problem: Problem, found: Estimates) -> Pairs:
     estimates = xp.where(is_resolved, found.values[:k], 0)
     ritz = problem.from_hermitian_form(estimates, found.vectors).with_quotients()
     # The quotients differ from the estimates by rounding, which must not change their order.
-    priority, index = problem.priority(ritz.values), xp.arange(k)
-    ahead = xp.where(index[:, None] <= index, priority - priority[:, None], 0)
-    ritz = ritz._replace(
-        values=ritz.values - problem.side(ritz.values) * reduce_columns(maxima=[ahead])[0]
-    )
+    priority, side = problem.priority(ritz.values), problem.side(ritz.values)
+    (least,) = reduce_columns(maxima=[xp.where(lower(k).T, -priority[:, None], -xp.inf)])
+    ritz = ritz._replace(values=(ritz.values - side * priority) - side * least)
     # The norm of the Hermitian form of a pencil is not that of A.
     rounding = problem.flat_rounding(None if problem.has_mass else norm)
     coarse = rounding.is_too_coarse(xp.abs(ritz.values + problem.shift)) | problem.has_mass

@@ -59,7 +59,9 @@ def small_end(
     own_noise = epsilon(noise.dtype) / problem.validation.eps * noise  # of the working precision
     is_null = sizes <= NULL * noise
     nearest = -largest(-xp.where(is_null, xp.abs(next_value + problem.shift), sizes - residuals))
-    has_digits = bounds + xp.where(last_resort, 0, own_noise) <= _TWO_DIGITS * sizes
+    # `bounds` trusts a gap that may hide a cluster. With digits to spare, the residual can tell.
+    blur = xp.where(own_noise < noise, residuals, bounds) + own_noise
+    has_digits = xp.where(last_resort, bounds, blur) <= _TWO_DIGITS * sizes
     is_zero = sizes + bounds <= _FAR_BELOW * nearest
     is_zero |= ~has_digits & last_resort
     if problem.storage == "function" or not has_more_digits(values):  # nothing could tell more
