@@ -1,6 +1,11 @@
 """Time jaxdecomp at its defaults against what a user would write instead, and print Markdown."""
 
 import argparse
+import os
+
+# Some hosts set these, which holds BLAS to older instructions. It reads them as it is imported.
+os.environ.pop("OPENBLAS_CORETYPE", None)
+os.environ.pop("OPENBLAS_L2_SIZE", None)
 
 import jax
 

@@ -34,6 +34,11 @@ def _scores(x):
     return jd.pca(x, 10).transform(x)
 
 
+def _root_by_hand(a):
+    values, vectors = jd.eigh(a, 8)
+    return (vectors * jnp.sqrt(values)) @ vectors.T
+
+
 CALLS = {  # the function, then its arguments
     "`eigh`": (_pairs(jd.eigh), _floats(200, 200)),
     "`svd`": (_pairs(jd.svd), _floats(300, 200)),
@@ -42,6 +47,8 @@ CALLS = {  # the function, then its arguments
     "`eigh` of 3×3 matrices": (_pairs(jd.eigh), _floats(50_000, 3, 3)),
     "`eigh`, k=8": (_pairs(jd.eigh, 8), _floats(2000, 2000)),
     "`svd`, k=16": (_pairs(jd.svd, 16), _floats(3072, 768)),
+    "`svd` of 6000×4000, k=32": (_pairs(jd.svd, 32), _floats(6000, 4000)),
+    "`svd` of a batch, k=8": (_pairs(jd.svd, 8), _floats(200, 300, 120)),
     "`eigh` with `b`": (lambda a, b: tuple(jd.eigh(a, 6, b=b)), *[_floats(1200, 1200)] * 2),
     "`eigh` of an operator": (lambda field: tuple(jd.eigh(_ring(field), 4)), _floats(20_000)),
     "sparse `eigh`": _sparse(_pairs(jd.eigh, 10, which="smallest"), (40_000, 40_000), 400_000),
@@ -52,6 +59,9 @@ CALLS = {  # the function, then its arguments
     "`polar`, with gradient": _gradient(jd.polar, 512, 128),
     "`whiten`, with gradient": _gradient(jd.whiten, 1024, 128),
     "best fit, with gradient": _gradient(lambda a: jd.svd(a, 16).reconstruct(), 3072, 768),
+    "spectral norm, with gradient": _gradient(lambda a: jd.svd(a, 1).S, 1000, 500),
+    "`pca`, with gradient": _gradient(_scores, 2000, 100),
+    "unpacked pairs, with gradient": _gradient(_root_by_hand, 2000, 2000),
     "`eig`, k=4": (_pairs(jd.eig, 4), _floats(1500, 1500)),
     "`logdet`, with gradient": _gradient(lambda a: jd.logdet(a).value, 3000, 3000),
     "`funm`, with gradient": _gradient(lambda x: jd.funm(_ring(x), jax.lax.rsqrt, x), 20_000),

@@ -25,7 +25,19 @@ def _setup(seed: int) -> str:
     present = {package.name.lower(): package.version for package in metadata.distributions()}
     names = ("jax", "numpy", "scipy", "scikit-learn", "torch")
     versions = ", ".join(f"{name} {present[name]}" for name in names if name in present)
-    return f"Seed {seed}, with Python {platform.python_version()}, {versions}."
+    text = f"Seed {seed}, with Python {platform.python_version()}, {versions}."
+    return f"{text} {_blas()}" if ON_CPU else text
+
+
+def _blas() -> str:
+    from threadpoolctl import threadpool_info
+
+    kernels = {
+        f"{library['internal_api']} for {library.get('architecture', 'this CPU')}"
+        for library in threadpool_info()
+        if library["user_api"] == "blas"
+    }
+    return f"BLAS ran as {' and '.join(sorted(kernels))}."
 
 
 def _summary(outcomes: list[Outcome]) -> str:
