@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 from jax import Array, lax
 
 from jaxdecomp._backend import (
@@ -9,6 +10,8 @@ from jaxdecomp._backend import (
     constant,
     xp,
 )
+from jaxdecomp._jax.double import has_more_digits, in_double
+from jaxdecomp._jax.platform import on_cpu
 from jaxdecomp._jax.pytree import pytree
 from jaxdecomp._jax.rules import Along, with_tangent
 from jaxdecomp._jax.vanishing import latent
@@ -17,6 +20,7 @@ from jaxdecomp._linalg.diagonal import inverted, scaled
 from jaxdecomp._linalg.orthonormal import cholesky_qr
 from jaxdecomp._linalg.products import adjoint, column_any, inner, matmul, project_out
 from jaxdecomp._linalg.scaling import reciprocal
+from jaxdecomp._linalg.svd import full_svd
 from jaxdecomp._operators.base import Operator, Scaled
 from jaxdecomp._operators.validation import Validation, validate_general
 from jaxdecomp._problems.base import DeflatedSolve, Problem, hermitian_solve
@@ -104,11 +108,18 @@ class Singular(Problem):
         """
         basis = xp.hstack([kept.vectors[0], new])
         image = self.operator.matmul(basis)
-        found = self._dense_svd(self._left_span(kept, image, seed), 0 * self.shift)
-        best = self.best_first(found.values)[: new.shape[1]]
-        coefficients, left = (x[:, best] for x in found.vectors)
+        values, vectors = self._projected_svd(self._left_span(kept, image, seed))
+        best = self.best_first(values)[: new.shape[1]]
+        coefficients, left = (x[:, best] for x in vectors)
         images = self.operator.rmatmul(left), matmul(image, coefficients)
-        return Ritz(found.values[best], (matmul(basis, coefficients), left), images)
+        return Ritz(values[best], (matmul(basis, coefficients), left), images)
+
+    def _projected_svd(self, image: Array) -> tuple[Array, Sides]:
+        """With twice the digits, LAPACK needs no refining. But it would gather a sharded block."""
+        if has_more_digits(image) and on_cpu() and jax.device_count() == 1:
+            left, values, right, _ = in_double(full_svd, image)
+            return values, (right, left)
+        return self._dense_svd(image, 0 * self.shift)[:2]
 
     def _left_span(self, kept: Ritz, image: Array, seed: Array) -> Array:
         return image

@@ -20,7 +20,7 @@ from jax import Array
 from jaxdecomp._backend import for_columns, for_members, lazy_select, repeat, select, xp
 from jaxdecomp._linalg.conjugate_residual import step_limit
 from jaxdecomp._linalg.orthonormal import orthonormalize
-from jaxdecomp._linalg.products import everywhere, largest, project_out
+from jaxdecomp._linalg.products import everywhere, project_out, reduce_columns
 from jaxdecomp._linalg.random import disjoint_block, fill_block, fold
 from jaxdecomp._problems.base import Problem
 from jaxdecomp._problems.records import Pairs, Ritz
@@ -115,10 +115,12 @@ def davidson(
         every, ratios, angles, is_done = judged(
             problem, ritz, rounding, ritz.values[-1], width, state.floor, last_resort
         )
-        ratio = largest(xp.where(is_wanted, ratios, 0))
-        found = _first(every, k)._replace(
+        ratio, undone = (
+            x[0] for x in reduce_columns(maxima=(ratios[:k, None], ~is_done[:k, None]))
+        )
+        found = every._replace(
             next_value=ritz.values[k],
-            converged=everywhere(is_done | ~is_wanted),
+            converged=undone == 0,
             restarts=state.iterations + 1,
         )
 
@@ -127,7 +129,7 @@ def davidson(
         shifts = ritz.values
         if problem.target.which != "magnitude":
             shifts = xp.where(is_wanted, shifts, shifts[k - 1])
-        spent = old.matvecs // block
+        spent = old.matvecs.astype(real) / block  # products for each column
         reductions = xp.clip(xp.maximum(angles, 0.5 / xp.maximum(ratios, 16)), *_REDUCTIONS)
         systems = _Systems(
             every.vectors,
@@ -136,7 +138,7 @@ def davidson(
             ritz.residuals[0],
             reductions,
             state.active & ~is_met & ~is_done,
-            xp.maximum(_STEPS, spent // 6),
+            xp.maximum(_STEPS, spent / 6).astype(xp.int32),
         )
         is_probing = state.active & is_met & may_miss
         if may_miss:
@@ -155,7 +157,7 @@ def davidson(
             ratio > xp.maximum(_STALLED * state.ratio, 1)
         )
         extra = state.extra + ((ratio <= 1) & ~is_met & (problem.target.which == "smallest"))
-        active &= (found.restarts < max_iter) & (spent // _STEPS < max_iter)
+        active &= (found.restarts < max_iter) & ((spent / _STEPS).astype(xp.int32) < max_iter)
         return _State(
             ritz,
             corrections,
@@ -170,7 +172,7 @@ def davidson(
     guess = xp.zeros((n, 0), problem.dtype) if start is None else start.astype(problem.dtype)
     vectors = disjoint_block(fold(seed, 2**20), (n, block), problem.dtype)
     sides = (vectors, *(xp.zeros((m, block), vectors.dtype) for m in problem.lengths[1:]))
-    zeros = xp.zeros(k, real)
+    zeros = xp.zeros(block, real)
     none, infinite = xp.int32(0), xp.asarray(xp.inf, real)
     width = xp.where(
         problem.has_mass, infinite, xp.fmin(seen[1] if seen else infinite, grading.norm)
@@ -179,14 +181,14 @@ def davidson(
     first = _State(
         Ritz(xp.full(block, infinite), sides, sides, vectors if problem.has_mass else None),
         corrections=fill_block(guess, block, seed),
-        best=_first(blank._replace(slack=zeros), k),
+        best=blank._replace(slack=zeros),
         floor=xp.asarray(FLOOR * len(problem.lengths) ** 2, real),
         ratio=infinite,
         extra=none,
         active=problem.usable,
         iterations=none,
     )
-    return repeat(lambda state: state.active, iterate, first).best
+    return _first(repeat(lambda state: state.active, iterate, first).best, k)
 
 
 def _first(pairs: Pairs, k: int) -> Pairs:
