@@ -36,7 +36,7 @@ def _scores(x):
 
 def _root_by_hand(a):
     values, vectors = jd.eigh(a, 8)
-    return (vectors * jnp.sqrt(values)) @ vectors.T
+    return (vectors * jnp.sqrt(values)[None]) @ vectors.T
 
 
 CALLS = {  # the function, then its arguments
