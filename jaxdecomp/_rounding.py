@@ -127,7 +127,8 @@ class Rounding(NamedTuple):
         return self.level * self.weights[0] ** 2
 
     def _spans(self, vectors: Sides) -> list[Array]:
-        # Times this power of two, the squares of the least weights stay in range.
+        # Times this power of two, the squares of the least weights stay in range. It comes last,
+        # so that XLA computes the spans only once in a loop.
         lift = 2.0 ** round(0.3 * xp.finfo(self.eps.dtype).maxexp)
         return [
             column_lengths(x) if len(w) == 1 else column_lengths(w * x * lift, joint=True) / lift
@@ -226,4 +227,4 @@ class _Balancing(NamedTuple):
     weights: Array  # a column for each side; the shorter is padded
     imbalance: Array  # the largest row over the smallest
     largest: Array  # of the rows of A itself
-    again: Array
+    again: Array  # whether the last step helped, and left the rows uneven

@@ -119,7 +119,8 @@ class Singular(Problem):
         if has_more_digits(image) and on_cpu() and jax.device_count() == 1:
             left, values, right, _ = in_double(full_svd, image)
             return values, (right, left)
-        return self._dense_svd(image, 0 * self.shift)[:2]
+        found = self._dense_svd(image, 0 * self.shift)
+        return found.values, found.vectors
 
     def _left_span(self, kept: Ritz, image: Array, seed: Array) -> Array:
         return image

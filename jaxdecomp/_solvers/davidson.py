@@ -66,7 +66,7 @@ class _Systems(NamedTuple):
     max_steps: Array
 
     def solve(self, problem: Problem, pairs: Pairs) -> tuple[Search, Array]:
-        """With each column's diagonal preconditioner."""
+        """The solutions, and each column's diagonal preconditioner. The host solves a subset."""
         deflated = partial(problem.deflated, pairs._replace(vectors=self.deflated))
         whole = deflated(self.shifts, self.nearest)
 
@@ -78,10 +78,10 @@ class _Systems(NamedTuple):
         return for_columns(self.is_open, solve, *arrays), whole.damping**2
 
 
-def _probing(problem: Problem, found: Pairs, like: _Systems, seed: Array) -> _Systems:
+def _probing(problem: Problem, pairs: Pairs, like: _Systems, seed: Array) -> _Systems:
     """The guards are not deflated here, since a part of what is missing may lie along them."""
     columns = like.nearest
-    shifts, probes, tol = probing(problem, found, len(columns), fold(seed, 1))
+    shifts, probes, tol = probing(problem, pairs, len(columns), fold(seed, 1))
     return _Systems(
         tuple(xp.where(columns < problem.k, x, 0) for x in like.deflated),
         shifts,
@@ -156,6 +156,7 @@ def davidson(
         stalled = (ratio * state.floor <= MAX_FLOOR) & (
             ratio > xp.maximum(_STALLED * state.ratio, 1)
         )
+        # Only the smallest values can lack digits once their residuals are small enough.
         extra = state.extra + ((ratio <= 1) & ~is_met & (problem.target.which == "smallest"))
         active &= (found.restarts < max_iter) & ((spent / _STEPS).astype(xp.int32) < max_iter)
         return _State(

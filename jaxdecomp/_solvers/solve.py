@@ -213,6 +213,7 @@ def _verified(problem: Problem, found: Estimates) -> Pairs:
     estimates = xp.where(is_resolved, found.values[:k], 0)
     ritz = problem.from_hermitian_form(estimates, found.vectors).with_quotients()
     # The quotients differ from the estimates by rounding, which must not change their order.
+    # Each takes the least priority so far. At one end the bracket is zero, so that is exact.
     priority, side = problem.priority(ritz.values), problem.side(ritz.values)
     (least,) = reduce_columns(maxima=[xp.where(lower(k).T, -priority[:, None], -xp.inf)])
     ritz = ritz._replace(values=(ritz.values - side * priority) - side * least)

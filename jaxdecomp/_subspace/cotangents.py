@@ -105,7 +105,7 @@ def _either(x: Array) -> Array:
 
 def values_cotangent(clusters: Clusters, d_values: Array) -> tuple[Array, Array]:
     """For a loss Σ h(λ): h′ at the values before they moved, and h″ in each cluster."""
-    if len(d_values) == 1:
+    if len(d_values) == 1:  # no cluster, so h″ is never used
         return d_values, jnp.full_like(d_values, jnp.nan)
     changes, tied = d_values[:, None] - d_values, clusters.tied
     total, count, members, high, low = reduce_columns(
